@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
-from tqdm import tqdm
 
 from pathembed.arrays import Integers, Vectors
 from pathembed.mil.marks import content_mark
+from pathembed.progress import progress_bar
 from pathembed.store.collection import Collection
 from pathembed.store.records import StoredSlide
 
@@ -46,7 +46,9 @@ class Bags:
         room = CACHE_BYTES
         bags = self.stream(np.arange(len(slides)))
         for at, bag in enumerate(
-            tqdm(bags, "Reading", len(slides), leave=False, unit="slide", disable=not progress)
+            progress_bar(
+                bags, desc="Reading", total=len(slides), leave=False, unit="slide", shown=progress
+            )
         ):
             self.means[at] = bag.mean(axis=0, dtype=np.float64)
             self._variances[at] = np.square(bag - self.means[at]).mean(axis=0, dtype=np.float64)

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from tqdm import tqdm
 
 from pathembed.arrays import Vectors
 from pathembed.mil import metrics
@@ -20,6 +19,7 @@ from pathembed.mil.hardware import fold_workers
 from pathembed.mil.metrics import Predictions
 from pathembed.mil.results import Epoch
 from pathembed.mil.settings import Settings
+from pathembed.progress import progress_bar
 
 log = logging.getLogger(__name__)
 
@@ -68,8 +68,7 @@ def _run_fold(
     progress: bool,
     abandoned: threading.Event,
 ) -> FoldRun:
-    hidden = None if progress else True  # None hides it in a log, which gets a line for each fold.
-    with tqdm(total=len(fold.train), leave=False, unit="slide", disable=hidden) as bar:
+    with progress_bar(total=len(fold.train), leave=False, unit="slide", shown=progress) as bar:
 
         def on_step(history: list[Epoch]) -> None:
             if abandoned.is_set():

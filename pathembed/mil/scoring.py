@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
 from pathembed.errors import CohortError, UsageError
 from pathembed.mil import metrics
@@ -15,6 +14,7 @@ from pathembed.mil.cohort import labels_of, with_tiles
 from pathembed.mil.marks import case_mark, content_mark, slide_mark
 from pathembed.mil.metrics import Estimate
 from pathembed.mil.scorer import Scorer
+from pathembed.progress import progress_bar
 from pathembed.store.collection import Collection
 from pathembed.store.metadata import some_names
 from pathembed.store.records import StoredSlide
@@ -66,7 +66,7 @@ def score_slides(
         groups[slide.case_id if by == "case" else slide.slide_id].append(slide)
     labels = _group_labels(groups, labels_of(slides, label), scorer) if label else {}
     scores, shortfalls = [], defaultdict(list)
-    for name, members in tqdm(groups.items(), "Scoring", unit=by, disable=not progress):
+    for name, members in progress_bar(groups.items(), desc="Scoring", unit=by, shown=progress):
         tiles = [source.read(slide) for slide in members]
         bags = [each.features for each in tiles]
         scored = scorer.score(bags[0] if len(bags) == 1 else np.concatenate(bags))

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from tqdm import tqdm
-
 from pathembed.errors import CollectionError, UsageError
 from pathembed.files import file_stem
+from pathembed.progress import progress_bar
 from pathembed.slides.discovery import strip_slide_extension
 from pathembed.store.collection import Collection
 from pathembed.store.features import (
@@ -184,7 +183,7 @@ def _erase_derived(collection: Collection, kept_ids: set[str]) -> None:
 
 def _index(collection: Collection, *, rebuild: bool, progress: bool) -> None:
     total = sum(slide.tiles for slide in collection.slides())
-    with tqdm(total=total, desc="Indexing", unit=" tiles", disable=not progress) as bar:
+    with progress_bar(total=total, desc="Indexing", unit=" tiles", shown=progress) as bar:
         update_index(collection, rebuild=rebuild, progress=bar.update)
 
 

@@ -7,9 +7,8 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import astuple
 
-from tqdm import tqdm
-
 from pathembed.errors import UsageError
+from pathembed.progress import progress_bar
 from pathembed.training import processes
 from pathembed.training.history import Epoch, best_epoch, write_history
 from pathembed.training.run_folder import RunFolder
@@ -27,13 +26,13 @@ def run_epochs(
     history, steps = _resume(trainer, folder, tiles)
     is_first = processes.rank() == 0
     saved_at = time.monotonic()
-    bar = tqdm(
+    bar = progress_bar(
         desc="Training",
         total=trainer.total_steps,
         initial=trainer.steps_done,
         unit="step",
         leave=False,
-        disable=None if is_first else True,
+        shown=is_first,
     )
     with bar, closing(trainer.steps()) as remaining:
         for step in remaining:

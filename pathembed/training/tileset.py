@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from tqdm import tqdm
 
 from pathembed.arrays import Integers
 from pathembed.errors import SlideError
+from pathembed.progress import progress_bar
 from pathembed.store.inputs import Inputs
 from pathembed.store.metadata import some_names
 from pathembed.training import processes
@@ -82,8 +82,10 @@ def pack_groups(groups: Sequence[Group], folder: Path) -> list[Pack]:
     mine = groups[processes.rank() :: processes.count()]
     with ThreadPoolExecutor(processes.cores()) as pool:
         cut = pool.map(lambda group: pack_group(group, folder), mine)
-        quiet = processes.rank() > 0 or None
-        packs = list(tqdm(cut, "Cutting tiles", len(mine), leave=False, disable=quiet))
+        is_first = processes.rank() == 0
+        packs = list(
+            progress_bar(cut, desc="Cutting tiles", total=len(mine), leave=False, shown=is_first)
+        )
     if processes.count() == 1:
         return packs
     processes.wait_for_all()

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import h5py
 import numpy as np
-from tqdm import tqdm
 
 from pathembed.errors import CollectionError, FeatureFileError, UsageError
 from pathembed.files import file_stem, replacing
+from pathembed.progress import progress_bar
 from pathembed.store.collection import Collection
 from pathembed.store.exchange.origin import ImportSettings, Origin, coords_in_um
 from pathembed.store.exchange.transfer import Failure, Transfer, check_format
@@ -51,7 +51,7 @@ def dump_features(
         raise UsageError(f"{folder} holds the collection's own files. Choose another folder.")
     slides = source.slides(slide_ids)
     written, failed, unplaced = [], [], []
-    for slide in tqdm(slides, "Writing", unit="slide", disable=not progress):
+    for slide in progress_bar(slides, desc="Writing", unit="slide", shown=progress):
         targets = {folder / name.format(file_stem(slide.slide_id)): w for name, w in _FILES[format]}
         try:
             tiles = source.read(slide)

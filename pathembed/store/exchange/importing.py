@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
 from pathembed.errors import FeatureFileError, RecipeError, SlideError, UsageError
 from pathembed.files import absolute
+from pathembed.progress import progress_bar
 from pathembed.slides.discovery import discover
 from pathembed.slides.slide import open_slide
 from pathembed.store.collection import Layout
@@ -66,7 +66,9 @@ def import_features(
     written, failed = [], []
     with writing(collection, "import", expected.origin.recipe(expected.dim)) as writer:
         stored = {slide.slide_id: slide for slide in writer.collection.slides()}
-        for slide_id, path in tqdm(paths.items(), "Importing", unit="slide", disable=not progress):
+        for slide_id, path in progress_bar(
+            paths.items(), desc="Importing", unit="slide", shown=progress
+        ):
             link = links.get(slide_id)
             try:
                 if _is_done(stored.get(slide_id), path, link, slide_mpp):
