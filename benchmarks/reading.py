@@ -1,6 +1,6 @@
 """Reading alone, on one core: pathembed against OpenSlide tile by tile with area averaging.
 
-python benchmarks/reading.py SLIDE [--mpp 0.5] [--slide-mpp 0.2527] [--tiles 1536]
+python benchmarks/reading.py SLIDE [--mpp 0.5] [--slide-mpp 0.2527] [--scale-tolerance 0]
 """
 
 import argparse
@@ -14,7 +14,7 @@ import openslide
 from pathembed.slides.planning import plan_slide
 from pathembed.slides.reading import read_tiles, split_blocks
 from pathembed.slides.slide import open_slide
-from pathembed.slides.tiling import Tiling
+from pathembed.slides.tiling import SCALE_TOLERANCE, Tiling
 
 BLOCK_TILES = 96
 
@@ -36,6 +36,7 @@ def main():
     parser.add_argument("slide", type=Path)
     parser.add_argument("--mpp", type=float, default=0.5, help="scale of the tiles")
     parser.add_argument("--slide-mpp", type=float, help="read the slide as if it had this scale")
+    parser.add_argument("--scale-tolerance", type=float, default=SCALE_TOLERANCE)
     parser.add_argument("--tiles", type=int, default=1536, help="taken from the slide's middle")
     options = parser.parse_args()
     cv2.setNumThreads(1)
@@ -44,7 +45,7 @@ def main():
         open_slide(options.slide, mpp=options.slide_mpp) as slide,
         openslide.OpenSlide(options.slide) as reference,
     ):
-        plan = plan_slide(slide, Tiling(mpp=options.mpp)).tiles
+        plan = plan_slide(slide, Tiling(options.mpp, scale_tolerance=options.scale_tolerance)).tiles
         first = max(0, (len(plan) - options.tiles) // 2)
         plan = plan[first : first + options.tiles]
         ours, theirs = np.ones((2, BLOCK_TILES, 224, 224, 3), np.uint8)

@@ -16,6 +16,7 @@ from pathembed.mil.scoring import score_slides
 from pathembed.retrieval.search import search
 from pathembed.store.collection import Collection
 from pathembed.store.upkeep import reindex
+from tests.support.slides import tissue_image, write_svs
 from tests.support.states import assert_index_is_whole, state_of
 
 
@@ -52,3 +53,13 @@ def test_newer_versions_are_refused_and_left_alone(expected):
         catalogue.execute("PRAGMA user_version = 99")
     with pytest.raises(PathembedError, match="Upgrade pathembed"):
         Collection("atlas")
+
+
+def test_a_collection_keeps_its_tiles_and_its_classifier_scores_a_new_one(expected):
+    slide = write_svs(Path("late.svs"), tissue_image(1400, 1400), mpp=0.2527)
+    for folder, side_px in (("atlas", expected.get("side_px", 443)), ("new", 448)):
+        embed(slide, folder, encoder="models/tiny", index=False)
+        collection = Collection(folder)
+        (late,) = (it for it in collection.slides() if it.slide_id == "late")
+        assert set(collection.read(late).size_px) == {side_px}
+    assert [it.slide_id for it in score_slides("new", "classifier")] == ["late"]

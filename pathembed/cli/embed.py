@@ -36,6 +36,11 @@ _ADVICE = {
 @click.option("--sample", type=int, metavar="N", help="Keep N random tiles per slide and field.")
 @click.option("--seed", type=int, help="Seed of --sample. [0]")
 @click.option("--icc/--no-icc", default=None, help="Apply the slides' colour profiles. [no-icc]")
+@click.option(
+    "--scale-tolerance",
+    type=float,
+    help="Share by which a tile's side may differ, so that it is read without resampling. [0.03]",
+)
 @click.option("--slide-mpp", type=POSITIVE, help="µm/px of slides that state no believable scale.")
 @click.option("--like", type=options.FOLDER, help="Take tiles and metadata from this collection.")
 @click.option("--metadata", type=options.EXISTING_FILE, help="Table of cases and clinical columns.")
@@ -48,7 +53,7 @@ _ADVICE = {
 @options.device
 @click.option(
     "--precision",
-    type=click.Choice(["auto", "fp32", "fp16", "bf16", "int8"]),
+    type=click.Choice(["auto", "fp32", "tf32", "fp16", "bf16", "int8"]),
     default="auto",
     show_default=True,
     help="auto is the fastest that matches fp32. int8 is calibrated on your tiles, and drifts.",
@@ -90,7 +95,8 @@ def embed(inputs: tuple[Path, ...], no_index: bool, as_json: bool, **arguments: 
 
     report = run(inputs, index=not no_index, progress=True, **arguments)
     if as_json:
-        print_json(asdict(report) | {"limited_by": report.limited_by})
+        derived = {"limited_by": report.limited_by, "tiles_per_second": report.tiles_per_second}
+        print_json(asdict(report) | derived)
     else:
         _print_summary(report, dry_run=arguments["dry_run"])
         if arguments["shard"] and not arguments["dry_run"]:
@@ -108,9 +114,11 @@ def _print_summary(report: "EmbedReport", *, dry_run: bool) -> None:
         f"skipped {report.skipped:,}, failed {len(report.failed):,}, in {report.seconds:.1f} s."
     )
     if report.limited_by:
+        exported = report.export_seconds >= 1
+        export = f", leaving out {report.export_seconds:.0f} s for its export" if exported else ""
         click.echo(
-            f"{report.tiles / report.seconds:,.1f} tiles/s with {printable(str(report.encoder))} "
-            f"on {report.runtime}, {report.device}, {report.precision}.\n"
+            f"{report.tiles_per_second:,.1f} tiles/s with {printable(str(report.encoder))} "
+            f"on {report.runtime}, {report.device}, {report.precision}{export}.\n"
             f"Limited by {report.limited_by} ({report.stage_seconds[report.limited_by]:.1f} s): "
             f"{_ADVICE[report.limited_by]}."
         )

@@ -30,6 +30,17 @@ _PORT = click.IntRange(0, 65535)
 @click.option("--http-port", type=_PORT, default=8000, show_default=True, help="0 takes any.")
 @click.option("--metrics-port", type=_PORT, default=8002, show_default=True, help="0 takes any.")
 @options.device
+@click.option(
+    "--precision",
+    type=click.Choice(["fp32", "tf32", "fp16", "bf16"]),
+    help="Faster than fp32: fp16 on a GPU, and bf16 on a CPU that has it. [each entry's own]",
+)
+@click.option(
+    "--start-timeout",
+    "start_timeout_s",
+    type=click.FloatRange(0, min_open=True),
+    help="Seconds to wait for the models to load. [as long as the server keeps working]",
+)
 def serve(
     names: tuple[str, ...],
     repository: Path | None,
@@ -38,6 +49,8 @@ def serve(
     http_port: int,
     metrics_port: int,
     device: str,
+    precision: str | None,
+    start_timeout_s: float | None,
 ) -> None:
     """Serve encoders and slide classifiers with the Triton Inference Server, until Ctrl-C.
 
@@ -58,6 +71,8 @@ def serve(
         http_port=http_port,
         metrics_port=metrics_port,
         device=device,
+        precision=precision,
+        start_timeout_s=start_timeout_s,
     )
     with suppress(KeyboardInterrupt), launch as server:
         lines = [

@@ -46,7 +46,9 @@ def info(collection: Path, as_json: bool) -> None:
     )
     if recipe.tiling:
         sizes = ", ".join(f"{size:g}" for size in recipe.tiling.sizes_um)
-        click.echo(f"Slides are cut into tiles of {sizes} µm.")
+        tolerance = recipe.tiling.scale_tolerance
+        within = f", give or take {100 * tolerance:g}%" if tolerance else ""
+        click.echo(f"Slides are cut into tiles of {sizes} µm{within}.")
     cases = {slide.case_id for slide in found.slides}
     click.echo(
         f"{len(slides):,} slides and patches of {len(cases):,} cases; "

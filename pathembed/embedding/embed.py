@@ -15,6 +15,7 @@ from pathembed.embedding.readers import Readers
 from pathembed.embedding.report import EmbedReport
 from pathembed.embedding.selection import Request, select_work
 from pathembed.embedding.shards import Shard, run_shard
+from pathembed.embedding.timing import Stopwatch
 from pathembed.errors import RecipeError, SlideError, UsageError
 from pathembed.export.int8 import CALIBRATION_TILES, quantize
 from pathembed.files import as_paths
@@ -67,6 +68,7 @@ def embed(
     sample: int | None = None,
     seed: int | None = None,
     icc: bool | None = None,
+    scale_tolerance: float | None = None,
     slide_mpp: float | None = None,
     like: AnyPath | None = None,
     metadata: AnyPath | None = None,
@@ -104,6 +106,7 @@ def embed(
         "sample": sample,
         "seed": seed,
         "icc": icc,
+        "scale_tolerance": scale_tolerance,
     }
     if like and (annotations or any(value is not None for value in asked.values())):
         raise UsageError("--like brings its own tiles. Leave out the tiling and --annotations.")
@@ -112,7 +115,8 @@ def embed(
         raise RecipeError("A collection of imported features neither takes tiles nor lends them.")
     found = _find_inputs(inputs, template, metadata)
     found = plan.shard.share_of(found) if plan.shard else found
-    model = choose_model(encoder, runtime, stored, layout, models)
+    with Stopwatch() as exporting:
+        model = choose_model(encoder, runtime, stored, layout, models)
     tiling = model.tiling(template.recipe if template else stored, asked)
     if stored:
         stored.require_same(model.recipe(tiling))
@@ -134,6 +138,7 @@ def embed(
                 model = _quantized(model, found.sources, request, readers, models)
             report = _store(found, request, layout, readers, model, models, plan, progress)
     report.encoder, report.seconds = model.description.name, time.perf_counter() - started
+    report.export_seconds = exporting.seconds
     return report
 
 

@@ -1,5 +1,6 @@
 """Units of work, and what becomes of them. One job makes one feature file."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -54,3 +55,10 @@ class Failure:
 
     path: str
     reason: str
+
+
+def expected_tiles(jobs: Sequence[Job], planned: Sequence[object]) -> int:
+    """The tiles of all `jobs`, if the other slides are like those among `planned`."""
+    known = [len(it.tiles) for it in planned if isinstance(it, PlannedSlide)]
+    each = sum(known) // max(1, len(known))
+    return sum(len(job.infos) if isinstance(job, PatchJob) else each for job in jobs)

@@ -5,7 +5,7 @@ from collections.abc import Generator, Sequence
 from contextlib import closing
 from itertools import chain, islice
 
-from pathembed.embedding.jobs import Job, Written
+from pathembed.embedding.jobs import Job, Written, expected_tiles
 from pathembed.embedding.model_choice import Model
 from pathembed.embedding.pipeline import Pipeline
 from pathembed.embedding.readers import Readers
@@ -32,7 +32,7 @@ def run_locally(
     started = time.perf_counter()
     planned = readers.planned(jobs)
     first = list(islice(planned, _CHECK_JOBS))
-    encoder = model.open(lambda: readers.sample(first, CHECK_TILES))
+    encoder = model.open(lambda: readers.sample(first, CHECK_TILES), expected_tiles(jobs, first))
     report.runtime, report.device = encoder.runtime, encoder.device
     report.precision = encoder.precision
     provenance = Provenance(recipe, encoder.runtime, encoder.precision)

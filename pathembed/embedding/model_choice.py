@@ -14,8 +14,9 @@ from pathembed.repository.entry import Entry, ModelDescription, copy_entry, list
 from pathembed.repository.sessions import usable_cores
 from pathembed.serving.devices import gpu_count, parse_device, require_gpu
 from pathembed.serving.encoder import Encoder
-from pathembed.serving.local import PRECISIONS, open_local
-from pathembed.slides.tiling import Tiling
+from pathembed.serving.local import open_local
+from pathembed.serving.setups import PRECISIONS
+from pathembed.slides.tiling import SCALE_TOLERANCE, Tiling
 from pathembed.store.collection import Layout
 from pathembed.store.recipe import Recipe
 
@@ -67,7 +68,7 @@ class Model:
     def awaits_int8(self) -> bool:
         return self.runtime.precision == "int8" and self.description.precision != "int8"
 
-    def open(self, check_tiles: Callable[[], Pixels | None]) -> Encoder:
+    def open(self, check_tiles: Callable[[], Pixels | None], job_tiles: int) -> Encoder:
         model, runtime = self.description, self.runtime
         if self.entry is None:
             return _served(str(runtime.triton), model.name, model.fingerprint)
@@ -78,6 +79,7 @@ class Model:
             precision=precision,
             check_tiles=check_tiles(),
             bulk=True,
+            job_tiles=job_tiles,
         )
 
     def recipe(self, tiling: Tiling | None) -> Recipe:
@@ -85,7 +87,8 @@ class Model:
 
     def tiling(self, inherited: Recipe | None, asked: Mapping[str, Any]) -> Tiling:
         """The options that are not None, over the inherited tiling or else the model's own."""
-        own = Tiling(mpp=self.description.mpp or Tiling.mpp, tile_px=self.description.input_px)
+        model = self.description
+        own = Tiling(model.mpp or Tiling.mpp, model.input_px, scale_tolerance=SCALE_TOLERANCE)
         given = {name: value for name, value in asked.items() if value is not None}
         return replace((inherited and inherited.tiling) or own, **given)
 

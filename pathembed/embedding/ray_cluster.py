@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 
 from pathembed.embedding.model_choice import Runtime
 from pathembed.errors import DeviceError, ServerError, UsageError
+from pathembed.serving.setups import GPU_ONLY
 
 LOCAL = "local"
 _FIRST_CONTACT_S = 10
@@ -78,8 +79,7 @@ def joined(address: str) -> Iterator[Any]:
 def seats_on(nodes: list[dict[str, Any]], runtime: Runtime, *, int8: bool) -> list[Seat]:
     """A seat for each GPU of `ray.nodes()`. If none is there or wanted, one for each node."""
     resources = {node["NodeID"]: node["Resources"] for node in nodes if node["Alive"]}
-    may_use_gpu = runtime.device != "cpu" and runtime.precision != "bf16"
-    if may_use_gpu and not (runtime.triton or int8):
+    if runtime.device != "cpu" and not (runtime.triton or int8):
         seats = [
             Seat(node_id, number, int(has.get("CPU", 0) // has["GPU"]), True)
             for node_id, has in resources.items()
@@ -87,7 +87,7 @@ def seats_on(nodes: list[dict[str, Any]], runtime: Runtime, *, int8: bool) -> li
         ]
         if seats:
             return seats
-    if runtime.device == "cuda" or runtime.precision == "fp16":
+    if runtime.device == "cuda" or runtime.precision in GPU_ONLY:
         raise DeviceError(
             "The Ray cluster has no GPU that this model can use. Check `ray status`, or leave "
             "out --device and --precision."

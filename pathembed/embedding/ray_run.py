@@ -147,7 +147,8 @@ class _Crew:
                 return
             member, turn = min(free, key=lambda it: len(it.turns)), self._waiting.popleft()
             member.turns.append(turn)
-            self._calls[member.actor.embed.remote(turn.job)] = member, turn
+            share = 1 + len(self._waiting) // len(self._members)
+            self._calls[member.actor.embed.remote(turn.job, share)] = member, turn
 
     def _collect(self, call: Any) -> Iterator[tuple[Job, list[Written | Failure]]]:
         member, turn = self._calls.pop(call)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from logging.handlers import QueueHandler
 from pathlib import Path
 
-from pathembed.embedding.jobs import Failure, Job, Written
+from pathembed.embedding.jobs import Failure, Job, Written, expected_tiles
 from pathembed.embedding.local_run import CHECK_TILES
 from pathembed.embedding.model_choice import Runtime, choose_model
 from pathembed.embedding.pipeline import Pipeline
@@ -58,16 +58,18 @@ class RayWorker:
                 "collection and the slides must be on a shared file system, under the same paths."
             )
         runtime, self._recipe = assignment.runtime, assignment.recipe
-        if not runtime.triton:
-            runtime = replace(runtime, device="cuda" if has_gpu else "cpu")
+        # Ray shows a worker only its own GPU, and `auto` may still find that it does not work.
+        if not (runtime.triton or has_gpu):
+            runtime = replace(runtime, device="cpu")
         self._layout = Layout(assignment.folder)
         self._model = choose_model(None, runtime, self._recipe, self._layout, assignment.repository)
         input_px = self._model.description.input_px
         self._readers = Readers(runtime.reader_count(cores), input_px, runtime.read_timeout_s)
 
-    def embed(self, job: Job) -> Result:
+    def embed(self, job: Job, share: int) -> Result:
+        """`share` is how many such jobs this worker can expect."""
         planned = list(self._readers.planned([job]))
-        pipeline = self._opened(planned)
+        pipeline = self._opened(planned, share * expected_tiles([job], planned))
         outcomes = list(pipeline.run(planned))
         with self._reporting:
             records = [self._records.get() for _ in range(self._records.qsize())]
@@ -75,11 +77,13 @@ class RayWorker:
         busy = {"reading": self._readers.busy_s, "encoding": pipeline.encoding.seconds}
         return Result(outcomes, messages, self._device, busy)
 
-    def _opened(self, first: list[Planned]) -> Pipeline:
+    def _opened(self, first: list[Planned], job_tiles: int) -> Pipeline:
         """The encoder opens with the first job, whose tiles its precision is checked on."""
         with self._opening:
             if self._pipeline is None:
-                encoder = self._model.open(lambda: self._readers.sample(first, CHECK_TILES))
+                encoder = self._model.open(
+                    lambda: self._readers.sample(first, CHECK_TILES), job_tiles
+                )
                 provenance = Provenance(self._recipe, encoder.runtime, encoder.precision)
                 self._device = encoder.device
                 self._pipeline = Pipeline(self._readers, encoder, self._layout, provenance, int)

@@ -5,11 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
-from tqdm import tqdm
-
 from pathembed.embedding.jobs import Failure, Job, PatchJob, PlannedSlide, Written
 from pathembed.embedding.readers import Planned
 from pathembed.embedding.selection import Selection
+from pathembed.progress import progress_bar
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +28,8 @@ class EmbedReport:
     """Counts are of slides and patches. In a dry run, they are what a real run would do.
 
     `stage_seconds` is how long each stage was busy; the stages overlap. `runtime`, `device` and
-    `precision` are None if nothing had to be encoded.
+    `precision` are None if nothing had to be encoded. `export_seconds` is the part of `seconds`
+    that went into finding the model, or into exporting it on first use.
     """
 
     embedded: int = 0
@@ -44,6 +44,7 @@ class EmbedReport:
     precision: str | None = None
     stage_seconds: dict[str, float] = field(default_factory=dict)
     planned: list[SlidePreview] = field(default_factory=list)
+    export_seconds: float = 0.0
 
     @classmethod
     def of_selection(cls, work: Selection) -> Self:
@@ -51,6 +52,11 @@ class EmbedReport:
         for failure in work.failed:
             report.record(failure)
         return report
+
+    @property
+    def tiles_per_second(self) -> float | None:
+        """Without the export, which no later run repeats."""
+        return self.tiles / (self.seconds - self.export_seconds) if self.runtime else None
 
     @property
     def limited_by(self) -> str | None:
@@ -82,8 +88,8 @@ class Progress:
     def __init__(self, jobs: Sequence[Job], *, shown: bool) -> None:
         self._patches = sum(len(job.infos) for job in jobs if isinstance(job, PatchJob))
         self._slides = sum(not isinstance(job, PatchJob) for job in jobs)
-        self._bar = tqdm(
-            total=self._patches, unit=" tiles", smoothing=0.05, mininterval=1, disable=not shown
+        self._bar = progress_bar(
+            total=self._patches, unit=" tiles", smoothing=0.05, mininterval=1, shown=shown
         )
         self.advance = self._bar.update
         self._seen = self._tiles = 0

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from typing import Self
 
 
 class Stopwatch:
@@ -13,11 +14,12 @@ class Stopwatch:
         self._since = 0.0
         self._lock = threading.Lock()
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> Self:
         with self._lock:
             if not self._inside:
                 self._since = time.perf_counter()
             self._inside += 1
+        return self
 
     def __exit__(self, *_: object) -> None:
         with self._lock:

@@ -65,6 +65,7 @@ def publish_backbone(backbone: Backbone, source: Source, repository: Path, name:
             mpp=backbone.mpp,
             licence=backbone.licence or "unknown",
             refetchable=source.hub_id is not None,
+            cleaned=True,
             # Rounded, so that the same export writes the same config on every machine.
             mean_cosine=round(float(cosines.mean()), 5),
             min_cosine=round(float(cosines.min()), 5),

@@ -13,6 +13,8 @@ from onnxscript import opset18
 from pathembed.arrays import Pixels, Vectors
 from pathembed.errors import ModelError, ParityError
 from pathembed.export.backbone import Backbone
+from pathembed.graphs.cleaning import clean
+from pathembed.graphs.editing import save
 from pathembed.repository.description import INPUT_NAME, IR_VERSION, OPSET, OUTPUT_NAME
 from pathembed.repository.parity import row_cosines, tissue_like_tiles
 from pathembed.repository.sessions import open_session, run_session
@@ -33,6 +35,8 @@ class _FromTiles(torch.nn.Module):
     def forward(self, tiles: torch.Tensor) -> torch.Tensor:
         # TensorRT takes uint8 only straight into a cast.
         planes = tiles.float().permute(0, 3, 1, 2)
+        # Traced channels-last, a ResNet's pooling becomes a look-up of each value by its stride.
+        planes = planes.contiguous()
         vectors: torch.Tensor = self.network((planes - self.mean) / self.std)
         return vectors
 
@@ -79,7 +83,8 @@ def write_graph(backbone: Backbone, path: Path) -> None:
         if value.name == OUTPUT_NAME:
             value.name = f"inner.{OUTPUT_NAME}"
     graph.outputs[0].name = OUTPUT_NAME
-    program.save(path)
+    clean(program.model)
+    save(program.model, path)
 
 
 def check_graph(backbone: Backbone, path: Path) -> tuple[int, Vectors]:

@@ -69,13 +69,18 @@ class Scorer:
                 f"{collection.folder}, {_named(theirs)}. {fix}"
             )
         changes = ours.tiling_changes(theirs)
-        if changes.keys() - {"sample", "seed"}:
+        if changes.keys() - {"sample", "seed", "scale_tolerance"}:
             raise RecipeError(
                 f"The model was trained on another recipe: {'; '.join(changes.values())}. "
                 "Embed the slides into a new collection with the model's tiling."
             )
         if "sample" in changes:
             log.warning("The model learnt from bags of another size: %s.", changes["sample"])
+        if "scale_tolerance" in changes:
+            log.warning(
+                "The model learnt from tiles of a slightly other scale: %s.",
+                changes["scale_tolerance"],
+            )
         if ours.source is None and ours.encoder == UNNAMED:
             self._require_resemblance(collection)
 

@@ -40,6 +40,8 @@ class ModelDescription:
     mean_cosine: float | None = None
     min_cosine: float | None = None
     """Agreement on check tiles: of fp32 with torch, of int8 with fp32."""
+    cleaned: bool = False
+    """Whether its graph was cleaned at export. Any other is cleaned each time it is loaded."""
 
     def to_json(self, *, indent: int | None = None) -> str:
         return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=indent)

@@ -46,6 +46,11 @@ class Entry:
         return self.path / ONNX_FILE
 
 
+def lowered_file(precision: str) -> str:
+    """The name, beside `model.onnx`, of the graph in a lower precision."""
+    return f"model-{precision}.onnx"
+
+
 def default_repository() -> Path:
     """`PATHEMBED_REPOSITORY`, or `models` in the cache folder."""
     return Path(os.environ.get("PATHEMBED_REPOSITORY") or files.cache_folder() / "models")
@@ -138,6 +143,9 @@ def copy_entry(entry: Entry, repository: Path) -> Entry:
         for present in list_entries(repository):
             if present.description.fingerprint == fingerprint:
                 return present
-        shutil.copytree(entry.onnx_path.parent, onnx_path.parent, dirs_exist_ok=True)
+        lowered = shutil.ignore_patterns(lowered_file("*") + "*")
+        shutil.copytree(
+            entry.onnx_path.parent, onnx_path.parent, ignore=lowered, dirs_exist_ok=True
+        )
         name = free_name(repository, entry.description.name, fingerprint)
         return publish(onnx_path, replace(entry.description, name=name))

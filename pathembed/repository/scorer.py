@@ -13,7 +13,7 @@ from pathembed.files import replacing
 from pathembed.repository.entry import CONFIG_FILE, ONNX_FILE
 
 log = logging.getLogger(__name__)
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SCORER_FILE = "scorer.json"
 FEATURES = "features"
 PROBABILITIES = "probabilities"

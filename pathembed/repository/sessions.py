@@ -1,7 +1,9 @@
 """ONNX Runtime sessions. Import the runtime from here, where its telemetry is turned off."""
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,18 @@ import onnxruntime
 __all__ = ["encode_check_tiles", "onnxruntime", "open_session", "run_session", "usable_cores"]
 
 onnxruntime.disable_telemetry_events()
+Provider = tuple[str, dict[str, object]]
 _FATAL_ONLY = 4
+_REMEDIES = {
+    "Unsupported model IR version|official support for domain": (
+        "This ONNX Runtime is older than the graph. Upgrade it."
+    ),
+    "system error number 13|Permission denied": "You may not read that file.",
+    "bad_alloc|[Ff]ailed to allocate|out of memory": "There is too little free memory for it.",
+    "INVALID_PROTOBUF|does not have a graph|No graph was found|[Ee]xternal (data|initializer)": (
+        "The file or its weights are damaged: export the model again."
+    ),
+}
 
 
 def usable_cores() -> int:
@@ -29,9 +42,9 @@ def usable_cores() -> int:
 
 
 def open_session(
-    onnx_path: Path, *, threads: int | None = None, cuda: Mapping[str, object] | None = None
+    onnx_path: Path | bytes, *, threads: int | None = None, providers: Sequence[Provider] = ()
 ) -> Any:
-    """Load a graph on the CPU, or with the CUDA provider's options on a GPU."""
+    """Load a graph on `providers`, each a name with its options, or else on the CPU."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or usable_cores()
     # Errors arrive as exceptions too.
@@ -40,16 +53,20 @@ def open_session(
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     # The fast int8 kernels overflow on an x86 CPU without VNNI. On others this changes nothing.
     options.add_session_config_entry("session.x64quantprecision", "1")
-    gpu = [] if cuda is None else [("CUDAExecutionProvider", dict(cuda))]
     try:
         return onnxruntime.InferenceSession(
-            str(onnx_path), options, providers=[*gpu, "CPUExecutionProvider"], enable_fallback=False
+            onnx_path,
+            options,
+            providers=[*providers, "CPUExecutionProvider"],
+            enable_fallback=False,
+            # Up to ONNX Runtime 1.26, this fused norm sums squares in fp16 and gives zeros.
+            disabled_optimizers={"SkipLayerNormFusion"} if providers else None,
         )
     except Exception as error:  # The runtime's errors have no base class of their own.
-        raise ModelError(
-            f"ONNX Runtime cannot load {onnx_path}: {error}\n"
-            "If the file is damaged, export the model again."
-        ) from error
+        what = onnx_path if isinstance(onnx_path, Path) else "the graph"
+        remedies = (it for cause, it in _REMEDIES.items() if re.search(cause, str(error)))
+        lines = [f"ONNX Runtime cannot load {what}: {str(error).strip()}", *islice(remedies, 1)]
+        raise ModelError("\n".join(lines)) from error
 
 
 def run_session(session: Any, tiles: Pixels) -> Vectors:

@@ -2,6 +2,8 @@
 
 import base64
 import json
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,28 +13,55 @@ from pathembed.repository.description import INPUT_NAME, OUTPUT_NAME, ModelDescr
 MAX_BATCH_SIZE = 128
 CHECK_TILES = 2
 CHECK_PARAMETER = "check_vectors"
+PRECISION_PARAMETER = "precision"
 ENGINE_CACHE = "/var/tmp/pathembed-tensorrt"
 
 
-def asks_for_tensorrt(description: ModelDescription, *, checked: bool) -> bool:
-    """Whether a config means fp16. An int8 entry's has check vectors too, and does not."""
-    return checked and description.precision == "fp32"
+@dataclass(frozen=True, kw_only=True)
+class Serving:
+    """How a server runs an fp32 entry in a lower precision."""
+
+    precision: str
+    on_gpu: bool = True
+    graph_file: str | None = None
+    """The graph that the native backend loads, in place of `model.onnx`."""
+    tensorrt: bool = False
+    channels_last: bool = False
 
 
-def triton_config(description: ModelDescription, *, check: Vectors | None = None) -> str:
-    """`check` is the graph's vectors for `CHECK_TILES` tiles. With it, fp32 asks for TensorRT.
+def served_precision(description: ModelDescription, parameters: Mapping[str, str]) -> str:
+    """What a config's `parameters` ask for."""
+    if PRECISION_PARAMETER in parameters:
+        return parameters[PRECISION_PARAMETER]
+    # In a config that does not say, check vectors mark an fp32 entry as one for TensorRT.
+    tensorrt = CHECK_PARAMETER in parameters and description.precision == "fp32"
+    return "fp16" if tensorrt else description.precision
 
-    TensorRT's fp16 and a CPU's int8 depend on the server, so clients compare them with `check`.
+
+def triton_config(
+    description: ModelDescription, *, check: Vectors | None = None, serving: Serving | None = None
+) -> str:
+    """`check` is the entry's exact vectors for `CHECK_TILES` tiles.
+
+    What a lower precision gives depends on the server, so clients compare it with `check`.
     """
     tile_dims = f"[{description.input_px}, {description.input_px}, 3]"
-    # Without a kind, Triton takes every GPU, or the CPU if there is none. CUDA lacks int8 kernels.
-    kind = " kind: KIND_CPU" if description.precision == "int8" else ""
-    instances = f"instance_group [{{ count: 1{kind} }}]"
-    if asks_for_tensorrt(description, checked=check is not None):
-        instances = _tensorrt(description)
+    parameters = {
+        # The backend reads these two only here, as numbers: HEURISTIC and kSameAsRequested.
+        "cudnn_conv_algo_search": "1",
+        "arena_extend_strategy": "1",
+        PRECISION_PARAMETER: serving.precision if serving else description.precision,
+        "fingerprint": description.fingerprint,
+        "description": description.to_json(),
+    }
     if check is not None:
-        instances += _check_parameter(check)
+        vectors = unit_rows(check).astype("<f2").tobytes()
+        parameters[CHECK_PARAMETER] = base64.b64encode(vectors).decode()
     # ASCII text quoted as JSON is also a valid protobuf string.
+    listed = "".join(
+        f'parameters {{ key: "{key}" value {{ string_value: {json.dumps(value)} }} }}\n'
+        for key, value in parameters.items()
+    )
     return f"""\
 # Written by `pathembed export`.
 name: {json.dumps(description.name)}
@@ -40,7 +69,7 @@ backend: "onnxruntime"
 max_batch_size: {MAX_BATCH_SIZE}
 input [{{ name: "{INPUT_NAME}" data_type: TYPE_UINT8 dims: {tile_dims} }}]
 output [{{ name: "{OUTPUT_NAME}" data_type: TYPE_FP32 dims: [{description.dim}] }}]
-{instances}
+{_execution(description, serving)}
 dynamic_batching {{ max_queue_delay_microseconds: 1000 }}
 model_warmup [{{
   name: "random_tiles"
@@ -50,49 +79,63 @@ model_warmup [{{
     value {{ data_type: TYPE_UINT8 dims: {tile_dims} random_data: true }}
   }}
 }}]
-parameters {{
-  key: "fingerprint"
-  value {{ string_value: {json.dumps(description.fingerprint)} }}
-}}
-parameters {{
-  key: "description"
-  value {{ string_value: {json.dumps(description.to_json())} }}
-}}
-"""
+{listed}"""
 
 
-def _tensorrt(description: ModelDescription) -> str:
+def _execution(description: ModelDescription, serving: Serving | None) -> str:
+    if description.precision == "int8":
+        return "instance_group [{ count: 1 kind: KIND_CPU }]"  # CUDA lacks its kernels.
+    # Without a kind, Triton takes every GPU, or the CPU if there is none.
+    lines = ["instance_group [{ count: 1 }]"]
+    if serving and serving.on_gpu:
+        lines = [
+            "# While one instance copies its batch to the GPU, the other computes.",
+            "instance_group [{ count: 2 kind: KIND_GPU }]",
+        ]
+    if serving and serving.graph_file:
+        lines.append(f"default_model_filename: {json.dumps(serving.graph_file)}")
+    # The backend's default is TF32, which is not the fp32 that a collection would record.
+    cuda: dict[str, object] = {"use_tf32": 0}
+    accelerators = []
+    if serving:
+        cuda = {
+            "use_tf32": 1,
+            "prefer_nhwc": int(serving.channels_last),
+            # Up to ONNX Runtime 1.26, the fused norm otherwise sums squares in fp16.
+            "enable_skip_layer_norm_strict_mode": 1,
+        }
+    if serving and serving.tensorrt:
+        # The cache tells engines apart by the graph's names, not its weights, and makes only the
+        # last folder of its path.
+        cache = f"{ENGINE_CACHE}-{description.fingerprint[:16]}"
+        options = tensorrt_options(description, MAX_BATCH_SIZE, cache)
+        # TensorRT 10 needs the mode, and TensorRT 11 goes by the graph's own types.
+        accelerators.append(_accelerator("tensorrt", {"precision_mode": "FP16", **options}))
+    listed = ", ".join([*accelerators, _accelerator("cuda", cuda)])
+    lines.append(
+        f"optimization {{ execution_accelerators {{ gpu_execution_accelerator [{listed}] }} }}"
+    )
+    return "\n".join(lines)
+
+
+def _accelerator(name: str, options: Mapping[str, object]) -> str:
+    lines = "".join(f'  parameters {{ key: "{k}" value: "{v}" }}\n' for k, v in options.items())
+    return f'{{\n  name: "{name}"\n{lines}}}'
+
+
+def tensorrt_options(description: ModelDescription, batch: int, cache: str) -> dict[str, str]:
+    """For batches of up to `batch` tiles, by the names that ONNX Runtime and Triton share."""
     shape = f"{INPUT_NAME}:{{}}x{description.input_px}x{description.input_px}x3"
-    options = {
-        "precision_mode": "FP16",
+    return {
         # A transformer's variances can overflow fp16.
         "trt_layer_norm_fp32_fallback": "true",
         "trt_engine_cache_enable": "true",
-        # The cache tells engines apart by the graph's names, not its weights, and makes only the
-        # last folder of its path.
-        "trt_engine_cache_path": f"{ENGINE_CACHE}-{description.fingerprint[:16]}",
+        "trt_engine_cache_path": cache,
         # Without a profile, each new batch size builds another engine.
         "trt_profile_min_shapes": shape.format(1),
-        "trt_profile_opt_shapes": shape.format(MAX_BATCH_SIZE),
-        "trt_profile_max_shapes": shape.format(MAX_BATCH_SIZE),
+        "trt_profile_opt_shapes": shape.format(batch),
+        "trt_profile_max_shapes": shape.format(batch),
     }
-    lines = "\n".join(f'  parameters {{ key: "{k}" value: "{v}" }}' for k, v in options.items())
-    return f"""\
-# While one instance copies its batch to the GPU, the other computes.
-instance_group [{{ count: 2 kind: KIND_GPU }}]
-optimization {{ execution_accelerators {{ gpu_execution_accelerator [{{
-  name: "tensorrt"
-{lines}
-}}] }} }}"""
-
-
-def _check_parameter(check: Vectors) -> str:
-    vectors = base64.b64encode(unit_rows(check).astype("<f2").tobytes()).decode()
-    return f"""
-parameters {{
-  key: "{CHECK_PARAMETER}"
-  value {{ string_value: "{vectors}" }}
-}}"""
 
 
 def check_vectors(text: str, dim: int) -> Vectors:

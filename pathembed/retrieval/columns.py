@@ -42,9 +42,9 @@ def size_um(slide: StoredSlide, size_px: int) -> float | None:
 
 def magnification(recipe: Recipe, slide: StoredSlide, size_px: int) -> float | None:
     """The scanner's name for the scale at which a tile was cut: 0.5 µm/px is 20."""
-    side_um = size_um(slide, size_px)
-    if not (side_um and recipe.tiling):
+    if not (slide.mpp and size_px and recipe.tiling):
         return None
+    side_um = recipe.tiling.nominal_um(size_px, slide.mpp)
     return float(f"{_MPP_AT_1X * recipe.tiling.tile_px / side_um:.2g}")
 
 

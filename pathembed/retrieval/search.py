@@ -170,7 +170,7 @@ class Searcher:
                 )
                 raise SlideError(f"{slide.slide_id} has no tiles{place}.")
             # A sampled atlas stores only a few of the places that a user may point at.
-            sides_px = [round(size_um / slide.mpp) for size_um in tiling.sizes_um]
+            sides_px = [tiling.side_px(size_um, slide.mpp) for size_um in tiling.sizes_um]
             boxes = [box for side_px in sides_px for box in spread_tiles(inside, side_px)]
             input_px = self.encoder().description.input_px
             vectors = self._encode(read_boxes(slide, boxes, input_px, icc=tiling.icc))

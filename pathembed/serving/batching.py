@@ -19,8 +19,8 @@ from pathembed.serving.engines import Engine
 
 logger = logging.getLogger(__name__)
 
-# Enough for one batch in each lane and one waiting, at half a batch a call.
-_CALLERS_PER_LANE = 4
+_TILES_PER_CALL = 64
+_FEWEST_CALLERS_PER_LANE = 4
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|failed to allocate memory|ALLOC(ATION)?_FAILED|smaller than requested bytes",
     re.IGNORECASE,
@@ -78,7 +78,9 @@ class BatchingEncoder:
         self.description = description
         self.runtime, self.precision, self.batch_size = first.runtime, first.precision, first.step
         self.device = ",".join(dict.fromkeys(engine.device for engine in engines))
-        self.concurrency = _CALLERS_PER_LANE * len(engines)
+        # Enough for one batch in each lane and one waiting.
+        callers = max(_FEWEST_CALLERS_PER_LANE, 2 * first.step // _TILES_PER_CALL)
+        self.concurrency = callers * len(engines)
         self._queue: deque[_Call] = deque()
         self._changed = threading.Condition()
         self._closed = False

@@ -12,6 +12,12 @@ from pathembed.repository.parity import row_cosines
 LOWEST_COSINE = 0.995
 
 
+class NotFiniteError(ModelError):
+    """Some of `vectors` hold NaN or infinity."""
+
+    vectors: Vectors
+
+
 class Encoder(Protocol):
     """Turns uint8 RGB tiles into vectors. `contextlib.closing` makes it a context manager."""
 
@@ -51,10 +57,12 @@ def joined_vectors(parts: list[Vectors], count: int, description: ModelDescripti
             f"description says {description.dim} values each. Export the model again."
         )
     if not np.isfinite(vectors).all():
-        raise ModelError(
+        error = NotFiniteError(
             f"{description.name} returned NaN or infinity. Try --precision fp32; if that fails "
             "too, its weights are damaged."
         )
+        error.vectors = vectors
+        raise error
     return vectors
 
 
@@ -62,10 +70,13 @@ def require_parity(
     encoder: Encoder, tiles: Pixels, expected: Vectors, required: float = LOWEST_COSINE
 ) -> None:
     """Refuse an encoder unless it gives nearly its entry's `expected` vector for every tile."""
-    lowest = float(row_cosines(encoder.encode(tiles), expected).min())
+    what = f"{encoder.description.name} in {encoder.precision} on {encoder.runtime}"
+    try:
+        lowest = float(row_cosines(encoder.encode(tiles), expected).min())
+    except NotFiniteError as error:
+        raise ParityError(f"{what} ({encoder.device}) overflows on a check tile.") from error
     if lowest < required:
         raise ParityError(
-            f"{encoder.description.name} in {encoder.precision} on {encoder.runtime} "
-            f"({encoder.device}) has a cosine of {lowest:.4f} to the exact vector of a check "
-            f"tile, under the {required} required. --device cpu --precision fp32 is exact."
+            f"{what} ({encoder.device}) has a cosine of {lowest:.4f} to the exact vector of a "
+            f"check tile, under the {required} required. --device cpu --precision fp32 is exact."
         )

@@ -1,29 +1,28 @@
-"""The runtimes that can run an entry's graph in this process, each with its tuned settings."""
+"""A loaded graph, and the runtimes that load one on the CPU."""
 
 import sys
 import threading
-import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pathembed.arrays import Pixels, Vectors
-from pathembed.errors import DeviceError, ModelError
-from pathembed.repository.entry import Entry
-from pathembed.repository.sessions import onnxruntime, open_session, run_session, usable_cores
+from pathembed.errors import DeviceError, ModelError, UsageError
+from pathembed.repository.entry import Entry, ModelDescription
+from pathembed.repository.sessions import open_session, run_session, usable_cores
+from pathembed.serving.encoder import checked_tiles, joined_vectors
 
 # Independent one-thread runs beat one run on all cores, but each holds its own activations.
-_MOST_CPU_STREAMS = 16
-_CPU_STEP = 1
-_CUDA_STEP = 128
-CUDA_ADVICE = (
-    "It needs an NVIDIA driver for CUDA 13, the onnxruntime-gpu package without onnxruntime beside "
-    "it, and the CUDA 13 and cuDNN 9 libraries: `pip install 'onnxruntime-gpu[cuda,cudnn]'`."
-)
+_MOST_STREAMS = 16
+_SMALLEST_BATCH = 16
+# bf16 is fast enough to wait for its weights, which two tiles fetch only once.
+_OPENVINO_STEPS = {"fp32": 1, "bf16": 2}
 
 
 @dataclass(frozen=True)
@@ -38,117 +37,97 @@ class Engine:
     streams: int
 
 
+class CpuEncoder:
+    """Spreads each call's tiles over an engine's streams."""
+
+    def __init__(self, description: ModelDescription, engine: Engine) -> None:
+        self.description = description
+        self.runtime, self.device, self.precision = engine.runtime, engine.device, engine.precision
+        self.batch_size = max(_SMALLEST_BATCH, engine.step * engine.streams)
+        # The second caller's tiles are queued by the time that the first one's end.
+        self.concurrency = 2
+        self._engine: Engine | None = engine
+        self._streams = ThreadPoolExecutor(engine.streams, "encoder")
+
+    def encode(self, tiles: Pixels) -> Vectors:
+        tiles = checked_tiles(tiles, self.description)
+        if self._engine is None:
+            raise UsageError("This encoder is closed.")
+        step = self._engine.step
+        batches = (tiles[start : start + step] for start in range(0, len(tiles), step))
+        parts = self._streams.map(self._engine.run, batches)
+        return joined_vectors(list(parts), len(tiles), self.description)
+
+    def close(self) -> None:
+        self._engine = None
+        self._streams.shutdown(cancel_futures=True)
+
+
 def onnxruntime_cpu(entry: Entry) -> Engine:
     cores = usable_cores()
-    streams = min(cores, _MOST_CPU_STREAMS)
+    streams = min(cores, _MOST_STREAMS)
     # Each calling thread computes too, and they share the session's other threads.
     session = open_session(entry.onnx_path, threads=cores - streams + 1)
     precision = entry.description.precision
-    return Engine(
-        partial(run_session, session), "onnxruntime", "cpu", precision, _CPU_STEP, streams
-    )
+    return Engine(partial(run_session, session), "onnxruntime", "cpu", precision, 1, streams)
 
 
-def prepare_cuda() -> None:
-    if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
-        raise DeviceError(f"This ONNX Runtime was built without CUDA. {CUDA_ADVICE}")
-    onnxruntime.preload_dlls()
+def has_openvino() -> bool:
+    return find_spec("openvino") is not None
 
 
-def onnxruntime_cuda(graph: Path, gpu: int, precision: str, *, channels_last: bool) -> Engine:
-    """A session with a CUDA stream of its own. Call `prepare_cuda` first."""
-    options = {
-        "device_id": gpu,
-        # TF32 keeps only ten bits of each fp32 mantissa.
-        "use_tf32": 0,
-        # The default search times every algorithm again for each new batch size.
-        "cudnn_conv_algo_search": "HEURISTIC",
-        # By default each extension doubles, which one session would take from the other.
-        "arena_extend_strategy": "kSameAsRequested",
-        "prefer_nhwc": int(channels_last),
-    }
-    try:
-        session = open_session(graph, threads=1, cuda=options)
-    except ModelError as error:
-        raise DeviceError(f"cuda:{gpu} does not work. {error}\n{CUDA_ADVICE}") from error
-    # When a CUDA library is missing, the runtime takes the CPU without raising.
-    if session.get_providers()[0] != "CUDAExecutionProvider":
-        raise DeviceError(f"ONNX Runtime cannot start on cuda:{gpu}. {CUDA_ADVICE}")
-    run = partial(run_session, session)
-    return Engine(run, "onnxruntime", f"cuda:{gpu}", precision, _CUDA_STEP, streams=1)
-
-
-def write_fp16(entry: Entry, folder: Path) -> Path:
-    """Write the graph with fp16 weights and arithmetic. Its input and output stay as they are."""
-    import onnx
-    from onnxruntime.transformers.float16 import convert_float_to_float16
-    from onnxruntime.transformers.onnx_model import OnnxModel
-
-    with warnings.catch_warnings(action="ignore"):
-        # Exported graphs carry their shapes, and inferring them fails past 2 GB.
-        model = convert_float_to_float16(
-            onnx.load(entry.onnx_path), keep_io_types=True, disable_shape_infer=True
-        )
-    OnnxModel.graph_topological_sort(model.graph)
-    path = folder / "model.onnx"
-    onnx.save(model, path, save_as_external_data=True, location="model.onnx.data")
-    return path
-
-
-def _import_openvino() -> Any:
+def _openvino_core() -> Any:
     # Importing OpenVINO reports usage, unless its telemetry package cannot be imported.
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     try:
         import openvino
     except ImportError as error:
-        raise DeviceError("bf16 needs OpenVINO: `pip install openvino`.") from error
-    return openvino
+        raise DeviceError(f"OpenVINO does not load ({error}): `pip install openvino`.") from error
+    return openvino.Core()
 
 
 def has_bf16() -> bool:
     """Whether OpenVINO is installed and the processor has bf16 instructions."""
     try:
-        core = _import_openvino().Core()
+        core = _openvino_core()
     except DeviceError:
         return False
     return "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
-def openvino_bf16(entry: Entry) -> Engine:
-    core = _import_openvino().Core()
-    if not has_bf16():
+def openvino_cpu(graph: Path, description: ModelDescription, precision: str) -> Engine:
+    core = _openvino_core()
+    if precision == "bf16" and not has_bf16():
         raise DeviceError("This processor has no bf16 instructions. Use --precision fp32 or int8.")
     cores = usable_cores()
-    streams = min(cores, _MOST_CPU_STREAMS)
-    size = entry.description.input_px
+    streams, step = min(cores, _MOST_STREAMS), _OPENVINO_STEPS[precision]
+    shape = [step, description.input_px, description.input_px, 3]
     settings = {
-        "INFERENCE_PRECISION_HINT": "bf16",
+        "INFERENCE_PRECISION_HINT": precision.replace("fp", "f"),
         "NUM_STREAMS": streams,
         "INFERENCE_NUM_THREADS": cores,
         "ENABLE_HYPER_THREADING": True,
         "ENABLE_CPU_PINNING": False,
     }
     try:
-        model = core.read_model(entry.onnx_path)
-        # Fixed shapes get faster kernels, and a batch of one never needs padding.
-        model.reshape([1, size, size, 3])
+        model = core.read_model(graph)
+        model.reshape(shape)  # Fixed shapes get faster kernels.
         compiled = core.compile_model(model, "CPU", settings)
     except RuntimeError as error:
-        raise DeviceError(
-            f"OpenVINO cannot load {entry.description.name}; use --precision fp32. {error}"
-        ) from error
+        raise DeviceError(f"OpenVINO cannot load {description.name}. {error}") from error
     per_thread = threading.local()
 
-    def run(tile: Pixels) -> Vectors:
+    def run(tiles: Pixels) -> Vectors:
         if not hasattr(per_thread, "request"):
             per_thread.request = compiled.create_infer_request()
         try:
-            vectors: Vectors = per_thread.request.infer(tile)[0]
+            padded = tiles if len(tiles) == step else np.resize(tiles, shape)
+            vectors: Vectors = per_thread.request.infer(padded)[0]
         except RuntimeError as error:
-            raise ModelError(f"OpenVINO failed; use --precision fp32. {error}") from error
-        return vectors
+            raise ModelError(f"OpenVINO failed on {description.name}. {error}") from error
+        return vectors[: len(tiles)]
 
     # Two threads in OpenVINO's very first call can deadlock: one holds the GIL while it waits for
     # a C++ static that the other is initialising.
-    run(np.zeros((1, size, size, 3), np.uint8))
-    return Engine(run, "openvino", "cpu", "bf16", step=1, streams=streams)
+    run(np.zeros(shape, np.uint8))
+    return Engine(run, "openvino", "cpu", precision, step, streams)

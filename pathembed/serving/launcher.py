@@ -1,5 +1,6 @@
 """Start the real Triton Inference Server, and leave nothing behind when it stops."""
 
+import json
 import logging
 import os
 import subprocess
@@ -11,26 +12,31 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
+import psutil
 from tritonclient.utils import InferenceServerException
 
-from pathembed.errors import ServerError, UsageError
-from pathembed.repository.entry import Entry, ModelDescription, check_name
+from pathembed.errors import ServerError
+from pathembed.repository.entry import Entry, ModelDescription
 from pathembed.repository.scorer import ScorerEntry
 from pathembed.serving import supervisor
 from pathembed.serving.addresses import bracketed, free_ports, is_listening, is_loopback
 from pathembed.serving.devices import parse_device, require_gpu
 from pathembed.serving.triton_calls import connect
-from pathembed.serving.triton_install import DEVICE_VARIABLE, prepare_server
+from pathembed.serving.triton_install import DEVICE_VARIABLE, MESSAGE_MARK, prepare_server
+from pathembed.serving.triton_repository import lay_out
 
 logger = logging.getLogger(__name__)
 
 _LOG_TAIL_BYTES = 4000
+_LOOK_EVERY_S, _REPORT_EVERY_S, _LONGEST_IDLE_S = 5, 60, 300
+# Of one core. A server that only answers our questions takes less.
+_BUSY_SHARE = 0.1
 _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class TritonServer:
     """A running server. Its URLs are `host:port`, as `tritonclient` takes them."""
 
@@ -42,6 +48,7 @@ class TritonServer:
     backend: str
     _process: subprocess.Popen[bytes] = field(repr=False)
     _log: IO[bytes] = field(repr=False)
+    _relayed: int = field(default=0, repr=False)
 
     @property
     def pid(self) -> int:
@@ -52,9 +59,25 @@ class TritonServer:
         start = max(0, os.fstat(self._log.fileno()).st_size - _LOG_TAIL_BYTES)
         return os.pread(self._log.fileno(), _LOG_TAIL_BYTES, start).decode(errors="replace")
 
+    def relay_messages(self) -> None:
+        """Log here what pathembed's backend has logged in the server since the last call."""
+        size = os.fstat(self._log.fileno()).st_size
+        lines, end, _ = os.pread(
+            self._log.fileno(), size - self._relayed, self._relayed
+        ).rpartition(b"\n")
+        self._relayed += len(lines) + len(end)
+        for line in lines.decode(errors="replace").splitlines():
+            # Another of the server's processes may have written into the line.
+            with suppress(ValueError):
+                level, message = json.loads(line.partition(MESSAGE_MARK)[2])
+                logger.log(level, "%s", message)
+
     def wait(self) -> None:
         """Block while the server runs, and raise `ServerError` if it fails."""
-        if status := self._process.wait():
+        while self._process.poll() is None:
+            self.relay_messages()
+            time.sleep(0.2)
+        if status := self._process.returncode:
             raise ServerError(f"Triton stopped with status {status}.\n{self.log_tail()}")
 
 
@@ -67,19 +90,24 @@ def launch_triton(
     http_port: int = 8000,
     metrics_port: int = 8002,
     device: str = "auto",
-    start_timeout_s: float = 300,
+    precision: str | None = None,
+    start_timeout_s: float | None = None,
 ) -> Iterator[TritonServer]:
-    """Serve the entries for the length of a `with` block. Port 0 takes any free port."""
+    """Serve the entries for the length of a `with` block. Port 0 takes any free port.
+
+    `precision` runs fp32 encoders in another than their config's. Without `start_timeout_s`, the
+    server may take as long to load as it keeps working.
+    """
     environment = {**os.environ, **_device_environment(device)}
     ports = free_ports(host, {"grpc": grpc_port, "http": http_port, "metrics": metrics_port})
     if not is_loopback(host):
         logger.warning("Triton has no password or encryption: all who reach %s can use it.", host)
     with ExitStack() as cleanup:
         scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="pathembed-")))
-        linked = _link_entries(entries, scratch / "models")
+        installation = prepare_server(scratch, local_only=is_loopback(host))
+        linked = lay_out(entries, scratch / "models", device, precision, native=installation.native)
         models = tuple(it.description for it in linked.values() if isinstance(it, Entry))
         scorers = tuple(it for it in linked.values() if isinstance(it, ScorerEntry))
-        installation = prepare_server(scratch, local_only=is_loopback(host))
         memory_prefix = f"pathembed_triton_{uuid.uuid4().hex}"
         command = [
             *installation.command,
@@ -110,7 +138,7 @@ def launch_triton(
         server = TritonServer(
             grpc_url, http_url, metrics_url, models, scorers, installation.backend, process, log
         )
-        _wait_until_ready(server, list(linked), process, start_timeout_s)
+        _wait_until_ready(server, list(linked), start_timeout_s)
         yield server
 
 
@@ -128,43 +156,48 @@ def _device_environment(device: str) -> dict[str, str]:
     return environment
 
 
-def _link_entries(
-    entries: Sequence[Entry | ScorerEntry], repository: Path
-) -> dict[str, Entry | ScorerEntry]:
-    """Make a repository of just these entries.
-
-    Triton's own way to choose models, explicit control, would let any client load its own code.
-    """
-    if not entries:
-        raise UsageError("There is nothing to serve. Run `pathembed export` first.")
-    repository.mkdir()
-    linked: dict[str, Entry | ScorerEntry] = {}
-    for entry in entries:
-        name = entry.description.name if isinstance(entry, Entry) else entry.name
-        check_name(name)
-        if name not in linked:
-            linked[name] = entry
-            (repository / name).symlink_to(entry.path.absolute())
-        elif linked[name].description.fingerprint != entry.description.fingerprint:
-            raise UsageError(f"Two models are named {name}. Give one another name.")
-    return linked
-
-
-def _wait_until_ready(
-    server: TritonServer, names: list[str], process: subprocess.Popen[bytes], timeout_s: float
-) -> None:
-    deadline = time.monotonic() + timeout_s
+def _wait_until_ready(server: TritonServer, names: list[str], timeout_s: float | None) -> None:
+    """A TensorRT build takes as long as it takes, so only a server that does nothing has hung."""
+    started = busy_at = reported_at = looked_at = time.monotonic()
+    worked_s = 0.0
     with connect(server.grpc_url) as client:
-        while process.poll() is None:
-            with suppress(InferenceServerException):
-                ready = (client.is_model_ready(name, client_timeout=2) for name in names)
-                if (
-                    all(ready)
-                    and is_listening(server.http_url)
-                    and is_listening(server.metrics_url)
-                ):
-                    return
-            if time.monotonic() > deadline:
+        while server._process.poll() is None:
+            ready = _is_ready(client, server, names)
+            server.relay_messages()
+            if ready:
+                return
+            now = time.monotonic()
+            if timeout_s is not None and now - started > timeout_s:
                 raise ServerError(f"Triton was not ready in {timeout_s:g} s.\n{server.log_tail()}")
+            if now - looked_at > _LOOK_EVERY_S:
+                before, worked_s = worked_s, _processor_seconds(server.pid)
+                if abs(worked_s - before) > _BUSY_SHARE * (now - looked_at):
+                    busy_at = now
+                looked_at = now
+            if timeout_s is None and now - busy_at > _LONGEST_IDLE_S:
+                raise ServerError(
+                    f"Triton is not ready, and has done nothing for {_LONGEST_IDLE_S:g} s. To "
+                    f"wait longer, give --start-timeout.\n{server.log_tail()}"
+                )
+            if now - reported_at > _REPORT_EVERY_S:
+                reported_at = now
+                logger.info("Triton is still loading, after %.0f s.", now - started)
             time.sleep(0.05)
+    server.relay_messages()
     raise ServerError(f"Triton did not start. The end of its log:\n{server.log_tail()}")
+
+
+def _is_ready(client: Any, server: TritonServer, names: list[str]) -> bool:
+    try:
+        loaded = all(client.is_model_ready(name, client_timeout=2) for name in names)
+    except InferenceServerException:
+        return False
+    return loaded and is_listening(server.http_url) and is_listening(server.metrics_url)
+
+
+def _processor_seconds(pid: int) -> float:
+    total = 0.0
+    with suppress(psutil.Error):
+        for process in psutil.Process(pid).children(recursive=True):
+            total += sum(process.cpu_times()[:2])
+    return total

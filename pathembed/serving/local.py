@@ -1,53 +1,25 @@
 """Encode in this process, on the fastest runtime that gives the right vectors."""
 
 import logging
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import closing
-from functools import cache, partial
 
-from pathembed.arrays import Pixels, Vectors
+from pathembed.arrays import Pixels
 from pathembed.errors import DeviceError, ModelError, UsageError
-from pathembed.repository.entry import Entry, ModelDescription
-from pathembed.repository.parity import tissue_like_tiles
-from pathembed.serving import engines
-from pathembed.serving.cuda import open_cuda
-from pathembed.serving.devices import gpu_count, parse_device, require_gpu
-from pathembed.serving.encoder import Encoder, checked_tiles, joined_vectors, require_parity
+from pathembed.repository.entry import Entry
+from pathembed.serving import cuda, devices, engines, setups, tuning
+from pathembed.serving.cuda_install import CudaInstallError
+from pathembed.serving.encoder import Encoder
+from pathembed.serving.loading import Loader
+from pathembed.serving.overflow import SteppingUp
+from pathembed.serving.setups import EXACT, GPU_ONLY, PRECISIONS, STEPS, Rivals, Setup
 
 logger = logging.getLogger(__name__)
 
-PRECISIONS = ("auto", "fp32", "fp16", "bf16")
-_CHECK_TILE_COUNT = 16
-_SMALLEST_BATCH = 16
 _LANES_PER_GPU = 2
-Check = Callable[[Encoder], None]
-
-
-class LocalEncoder:
-    """Spreads each call's tiles over an engine's streams."""
-
-    def __init__(self, description: ModelDescription, engine: engines.Engine) -> None:
-        self.description = description
-        self.runtime, self.device, self.precision = engine.runtime, engine.device, engine.precision
-        self.batch_size = max(_SMALLEST_BATCH, engine.step * engine.streams)
-        # The second caller's tiles are queued by the time that the first one's end.
-        self.concurrency = 2
-        self._engine: engines.Engine | None = engine
-        self._streams = ThreadPoolExecutor(engine.streams, "encoder")
-
-    def encode(self, tiles: Pixels) -> Vectors:
-        tiles = checked_tiles(tiles, self.description)
-        if self._engine is None:
-            raise UsageError("This encoder is closed.")
-        step = self._engine.step
-        batches = (tiles[start : start + step] for start in range(0, len(tiles), step))
-        parts = self._streams.map(self._engine.run, batches)
-        return joined_vectors(list(parts), len(tiles), self.description)
-
-    def close(self) -> None:
-        self._engine = None
-        self._streams.shutdown(cancel_futures=True)
+# Fewer are done before a second runtime has been loaded and checked.
+_FEWEST_TILES_TO_CHOOSE = 256
 
 
 def open_local(
@@ -57,75 +29,111 @@ def open_local(
     precision: str = "auto",
     check_tiles: Pixels | None = None,
     bulk: bool = False,
+    job_tiles: float = 0,
 ) -> Encoder:
     """Load an entry on `device` (auto, cpu, cuda or cuda:N) in one of `PRECISIONS`.
 
     Anything but ONNX Runtime on the CPU must first match it on `check_tiles`, by default
     imitations of tissue. An int8 entry runs as it is, on the CPU. For `bulk` work, every GPU
-    that `device` allows holds two copies of the model; otherwise the first holds one.
+    that `device` allows holds two copies of the model; otherwise the first holds one. If
+    `job_tiles` expects a long job, the engines are timed once and the fastest is taken.
     """
-    candidates, cpu_allowed = _candidates(entry, device, precision, bulk)
-
-    @cache
-    def reference() -> tuple[Pixels, Vectors]:
-        tiles = check_tiles
-        if tiles is None or not len(tiles):
-            tiles = tissue_like_tiles(_CHECK_TILE_COUNT, entry.description.input_px)
-        with closing(LocalEncoder(entry.description, engines.onnxruntime_cpu(entry))) as exact:
-            return tiles, exact.encode(tiles)
-
-    for load in candidates:
-        # First, so that a damaged model is not blamed on a runtime, nor held in memory twice.
-        tiles, expected = reference()
-        try:
-            return load(partial(require_parity, tiles=tiles, expected=expected))
-        except (DeviceError, ModelError) as error:
-            if load is candidates[-1] and not cpu_allowed:
-                raise
-            logger.warning("Taking a slower runtime. %s", error)
-    return LocalEncoder(entry.description, engines.onnxruntime_cpu(entry))
+    loader = loader_for(entry, device, precision, check_tiles, bulk=bulk)
+    if entry.description.precision == "int8":
+        return loader.open(EXACT)
+    cpu_allowed = not device.startswith("cuda")
+    with closing(loader):
+        sizeable = job_tiles >= _FEWEST_TILES_TO_CHOOSE
+        ladder = list(rivals_in_order(loader, precision, cpu_allowed=cpu_allowed, large=sizeable))
+        encoder = _open_first(loader, ladder, job_tiles if sizeable else 0)
+    if encoder.precision == "fp32":
+        return encoder
+    higher = [
+        setup
+        for rivals in rivals_in_order(loader, "auto", cpu_allowed=cpu_allowed, large=False)
+        for setup in rivals
+        if not setup.trial and (setup.device == "cpu" or encoder.device != "cpu")
+    ]
+    loader.lanes = 1
+    return SteppingUp(encoder, loader, higher)
 
 
-def _candidates(
-    entry: Entry, device: str, precision: str, bulk: bool
-) -> tuple[list[Callable[[Check], Encoder]], bool]:
-    """The engines to try, fastest first, and whether ONNX Runtime on the CPU may follow them."""
-    kind, number = parse_device(device)
+def loader_for(
+    entry: Entry, device: str, precision: str, check_tiles: Pixels | None, *, bulk: bool
+) -> Loader:
+    """With the GPUs that the choices allow and the installation supports."""
+    kind, number = devices.parse_device(device)
     if precision not in PRECISIONS:
         raise UsageError(f"Unknown precision {precision!r}. Use {', '.join(PRECISIONS)}.")
     if entry.description.precision == "int8":
         if kind == "cuda":
             raise DeviceError("An int8 model runs on the CPU only. On a GPU, use its original.")
-        if precision in ("fp16", "bf16"):
+        if precision not in ("auto", "fp32"):
             raise UsageError(f"An int8 model cannot run in {precision}. Leave out --precision.")
-        return [], True
-    gpus = range(max(1, gpu_count())) if bulk and number is None else [number or 0]
-    on_gpu = partial(open_cuda, entry, gpus, _LANES_PER_GPU if bulk else 1)
-    bf16 = partial(_open_bf16, entry)
-    if precision == "fp16":
-        if kind == "cpu":
-            raise DeviceError("fp16 runs on a GPU only. On a CPU, use --precision auto or bf16.")
-        return [partial(on_gpu, "fp16")], False
-    if precision == "bf16":
-        if kind == "cuda":
-            raise DeviceError("bf16 runs on the CPU only. On a GPU, use --precision auto or fp16.")
-        return [bf16], False
-    if kind == "cuda":
-        require_gpu(gpus[0])
-    candidates: list[Callable[[Check], Encoder]] = []
-    if kind == "cuda" or (kind == "auto" and gpu_count()):
-        wanted = ("fp16", "fp32") if precision == "auto" else ("fp32",)
-        candidates += [partial(on_gpu, each) for each in wanted]
-    if precision == "auto" and kind != "cuda" and engines.has_bf16():
-        candidates.append(bf16)
-    return candidates, kind != "cuda"
-
-
-def _open_bf16(entry: Entry, check: Check) -> Encoder:
-    encoder = LocalEncoder(entry.description, engines.openvino_bf16(entry))
+        kind = "cpu"
+    if kind == "cpu" and precision in GPU_ONLY:
+        raise DeviceError(f"{precision} runs on a GPU only. On a CPU, use --precision auto.")
+    required = kind == "cuda" or precision in GPU_ONLY
+    if required:
+        devices.require_gpu(number or 0)
+    gpus = [] if kind == "cpu" else [it for it in devices.gpus() if number in (None, it.number)]
     try:
-        check(encoder)
-    except BaseException:
-        encoder.close()
-        raise
-    return encoder
+        gpus = gpus and cuda.usable_gpus(gpus)
+    except DeviceError as error:
+        if required:
+            raise
+        logger.warning("Taking the CPU. %s", error)
+        gpus = []
+    return Loader(entry, check_tiles, gpus if bulk else gpus[:1], _LANES_PER_GPU if bulk else 1)
+
+
+def rivals_in_order(
+    loader: Loader, precision: str, *, cpu_allowed: bool, large: bool
+) -> Iterator[Rivals]:
+    """The GPUs' precisions from the lowest up, then the CPU. Each is tried if all before fail."""
+    cpu_allowed = cpu_allowed and precision not in GPU_ONLY
+    if loader.gpus:
+        convolutional = precision != "fp32" and loader.is_convolutional
+        for step in STEPS if precision == "auto" else [precision]:
+            obstacle = cuda.why_not(step, loader.gpus, convolutional=convolutional)
+            if obstacle is None:
+                yield setups.on_gpu(step, convolutional=convolutional)
+            elif step == precision and not cpu_allowed:
+                raise DeviceError(obstacle)
+            elif step == precision:
+                logger.warning("Taking the CPU. %s", obstacle)
+    if cpu_allowed and precision == "bf16":
+        yield [setups.OPENVINO_BF16]
+    elif cpu_allowed:
+        bf16 = [setups.OPENVINO_BF16] if precision == "auto" and engines.has_bf16() else []
+        yield [*bf16, *([setups.OPENVINO_FP32] if large and engines.has_openvino() else []), EXACT]
+
+
+def _open_first(loader: Loader, ladder: Sequence[Rivals], job_tiles: float) -> Encoder:
+    attempts = [
+        (it, rivals) for rivals in ladder for it in _first_choices(loader, rivals, job_tiles)
+    ]
+    if attempts[0][0] != EXACT:
+        loader.expected  # noqa: B018 - A damaged model fails here, and not once for each setup.
+    while True:
+        (setup, rivals), *attempts = attempts
+        started = time.perf_counter()
+        try:
+            encoder = loader.open(setup)
+        except (DeviceError, ModelError) as error:
+            if isinstance(error, CudaInstallError):
+                attempts = [it for it in attempts if it[0].device == "cpu"]
+            if not attempts:
+                raise
+            logger.warning("Taking a slower runtime. %s", error)
+            continue
+        if not job_tiles:
+            return encoder
+        return tuning.tuned(
+            encoder, setup, loader, rivals, job_tiles, time.perf_counter() - started
+        )
+
+
+def _first_choices(loader: Loader, rivals: Rivals, job_tiles: float) -> list[Setup]:
+    winner = tuning.Record(loader, rivals).read()[0] if job_tiles else None
+    return [*filter(None, [winner]), *(it for it in rivals if not it.trial and it != winner)]

@@ -5,15 +5,18 @@ own conversions return wrong values without an error.
 """
 
 import json
+import logging
+import math
 import os
 import sys
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from pathembed.errors import ModelError, PathembedError
+from pathembed.errors import DeviceError, ModelError, PathembedError
 from pathembed.repository.description import INPUT_NAME, OUTPUT_NAME
 from pathembed.repository.entry import open_entry
 from pathembed.repository.scorer import (
@@ -24,9 +27,30 @@ from pathembed.repository.scorer import (
     open_scorer_entry,
 )
 from pathembed.repository.scorer_session import ScorerSession
-from pathembed.repository.triton_config import CHECK_PARAMETER, asks_for_tensorrt
+from pathembed.repository.triton_config import served_precision
 from pathembed.serving.local import open_local
-from pathembed.serving.triton_install import DEVICE_VARIABLE
+from pathembed.serving.setups import GPU_ONLY
+from pathembed.serving.triton_install import DEVICE_VARIABLE, MESSAGE_MARK
+
+logger = logging.getLogger(__name__)
+
+
+class _ForLauncher(logging.Formatter):
+    """One marked line of the server's log, which `serve` shows to the user."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return MESSAGE_MARK + json.dumps([record.levelno, record.getMessage()])
+
+
+def _log_to_launcher() -> None:
+    handler, ours = logging.StreamHandler(), logging.getLogger("pathembed")
+    handler.setFormatter(_ForLauncher())
+    ours.handlers = [handler]
+    ours.setLevel(logging.INFO)
+
+
+def _asked_device() -> str:
+    return os.environ[DEVICE_VARIABLE]
 
 
 def _report_unless_harmless(unraisable: Any) -> None:
@@ -38,6 +62,7 @@ def _report_unless_harmless(unraisable: Any) -> None:
 class TritonPythonModel:
     def initialize(self, arguments: dict[str, str]) -> None:
         sys.unraisablehook = _report_unless_harmless
+        _log_to_launcher()
         triton, path = (
             import_module("triton_python_backend_utils"),
             Path(arguments["model_repository"]),
@@ -74,19 +99,26 @@ class _Scorer:
 class _Encoder:
     def __init__(self, triton: Any, path: Path, arguments: dict[str, str]) -> None:
         self._triton, entry = triton, open_entry(path)
-        parameters = json.loads(arguments["model_config"])["parameters"]
-        if parameters["fingerprint"]["string_value"] != entry.description.fingerprint:
+        listed = json.loads(arguments["model_config"])["parameters"]
+        parameters = {key: value["string_value"] for key, value in listed.items()}
+        model = entry.description
+        if parameters["fingerprint"] != model.fingerprint:
             raise ModelError(f"The config in {entry.path} is another model's. Export it again.")
-        if arguments["model_instance_kind"] == "GPU":
-            device = f"cuda:{arguments['model_instance_device_id']}"
-        elif entry.description.precision == "int8":
-            device = "cpu"
+        precision = served_precision(model, parameters).replace("int8", "auto")
+        load = partial(open_local, entry, precision=precision, job_tiles=math.inf)
+        if arguments["model_instance_kind"] != "GPU":
+            self._encoder = load(device="cpu" if model.precision == "int8" else _asked_device())
         else:
-            device = os.environ[DEVICE_VARIABLE]
-        # This backend has no TensorRT, and runs such an entry in CUDA's fp16.
-        tensorrt = asks_for_tensorrt(entry.description, checked=CHECK_PARAMETER in parameters)
-        precision = "fp16" if tensorrt else "fp32"
-        self._encoder = open_local(entry, device=device, precision=precision)
+            try:
+                self._encoder = load(device=f"cuda:{arguments['model_instance_device_id']}")
+            except DeviceError as error:
+                # Triton hands out every GPU that it sees, whether or not ONNX Runtime can use it.
+                if _asked_device() != "auto" or precision in GPU_ONLY:
+                    raise
+                logger.warning("Taking the CPU. %s", error)
+                self._encoder = load(device="cpu")
+        it = self._encoder
+        logger.info("%s runs on %s, %s, %s.", model.name, it.runtime, it.device, it.precision)
 
     def execute(self, requests: list[Any]) -> list[Any]:
         # Errors are left to rise: an error response during warm-up crashes the server.

@@ -9,7 +9,12 @@ from tritonclient.utils import InferenceServerException
 from pathembed.arrays import Vectors
 from pathembed.errors import ServerError
 from pathembed.repository.description import ModelDescription
-from pathembed.repository.triton_config import CHECK_PARAMETER, asks_for_tensorrt, check_vectors
+from pathembed.repository.triton_config import (
+    CHECK_PARAMETER,
+    PRECISION_PARAMETER,
+    check_vectors,
+    served_precision,
+)
 from pathembed.serving.triton_access import restricted_header, tls_files
 
 _CHANNEL_OPTIONS = [
@@ -30,13 +35,9 @@ class ServedModel:
     description: ModelDescription
     max_batch_size: int
     gpu_instances: int
+    precision: str
     check: Vectors | None
-    """For a model that runs in fp16 or int8, the vectors to compare it with."""
-
-    @property
-    def precision(self) -> str:
-        tensorrt = asks_for_tensorrt(self.description, checked=self.check is not None)
-        return "fp16" if tensorrt else self.description.precision
+    """For a model that does not run in fp32, the vectors to compare it with."""
 
 
 class _Headers(triton.InferenceServerClientPlugin):  # type: ignore[misc]
@@ -57,19 +58,22 @@ def connect(address: str, *, tls: bool = False) -> Any:
 
 def served_model(client: Any, name: str, timeout_s: float) -> ServedModel:
     config = client.get_model_config(name, client_timeout=timeout_s).config
-    if "description" not in config.parameters:
+    parameters = {key: value.string_value for key, value in config.parameters.items()}
+    if "description" not in parameters:
         raise ServerError(
             f"The config of {name} on the server has no description, so nothing says "
             "which model it is. Serve an entry that `pathembed export` wrote."
         )
-    text = config.parameters["description"].string_value
-    description = ModelDescription.from_json(text, origin=f"The server's {name}")
+    origin = f"The server's {name}"
+    description = ModelDescription.from_json(parameters["description"], origin=origin)
     # The server fills in which GPUs each group of instances got.
     gpu_instances = sum(group.count * len(group.gpus) for group in config.instance_group)
-    check = None
-    if CHECK_PARAMETER in config.parameters:
-        check = check_vectors(config.parameters[CHECK_PARAMETER].string_value, description.dim)
-    return ServedModel(description, config.max_batch_size, gpu_instances, check)
+    precision, check = served_precision(description, parameters), None
+    if gpu_instances and precision == "fp32" and PRECISION_PARAMETER not in parameters:
+        precision = "tf32"  # Such a config leaves the native backend's default in force.
+    if CHECK_PARAMETER in parameters:
+        check = check_vectors(parameters[CHECK_PARAMETER], description.dim)
+    return ServedModel(description, config.max_batch_size, gpu_instances, precision, check)
 
 
 def status_of(error: InferenceServerException) -> str:

@@ -21,6 +21,7 @@ from pathembed.serving.addresses import grpc_address, host_of, is_loopback, want
 from pathembed.serving.encoder import (
     LOWEST_COSINE,
     Encoder,
+    NotFiniteError,
     checked_tiles,
     joined_vectors,
     require_parity,
@@ -48,11 +49,9 @@ _GPU_BATCH_SIZE = 64
 _IN_FLIGHT_PER_GPU_INSTANCE = 4
 _MOST_IN_FLIGHT = 32
 # A transformer's int8 ranges, and so its vectors, shift with the requests that share its batch.
-_LOWEST_COSINES = {"fp16": LOWEST_COSINE, "int8": 0.95}
-_REMEDIES = {
-    "fp16": "Export it again without --tensorrt.",
-    "int8": "Triton's native backend needs a CPU with VNNI for int8. Serve the original model.",
-}
+_LOWEST_INT8_COSINE = 0.95
+_INT8_REMEDY = "Triton's native backend needs a CPU with VNNI for int8. Serve the original model."
+_REMEDY = "Serve it in a higher --precision, or export it again without --tensorrt."
 
 
 class TritonEncoder:
@@ -91,7 +90,15 @@ class TritonEncoder:
         tiles = checked_tiles(tiles, self.description)
         step = self.batch_size
         parts = [self._retrying(tiles[at : at + step]) for at in range(0, len(tiles), step)]
-        return joined_vectors(parts, len(tiles), self.description)
+        try:
+            return joined_vectors(parts, len(tiles), self.description)
+        except NotFiniteError as error:
+            if self.precision != "fp16":
+                raise
+            raise ModelError(
+                f"Some tiles overflow fp16 in {self._name} on Triton at {self.device}. {_REMEDY} "
+                "Finished slides are kept."
+            ) from error
 
     def close(self) -> None:
         """Also ends the calls that other threads are waiting on."""
@@ -217,14 +224,17 @@ def open_triton(
     encoder = TritonEncoder(address, name, model, timeout_s, shared_memory and local, tls)
     if model.check is not None:
         tiles = tissue_like_tiles(len(model.check), model.description.input_px)
+        int8 = model.precision == "int8"
         try:
-            require_parity(encoder, tiles, model.check, _LOWEST_COSINES[model.precision])
+            require_parity(
+                encoder, tiles, model.check, _LOWEST_INT8_COSINE if int8 else LOWEST_COSINE
+            )
         except BaseException as error:
             encoder.close()
             if isinstance(error, ModelError):
                 raise ParityError(
                     f"Triton at {address} runs {name} in {model.precision}, which spoils its "
-                    f"vectors. {_REMEDIES[model.precision]} {error}"
+                    f"vectors. {_INT8_REMEDY if int8 else _REMEDY} {error}"
                 ) from error
             raise
     return encoder

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 WHEEL = "nvidia-pytriton==0.7.0"
 DEVICE_VARIABLE = "PATHEMBED_TRITON_DEVICE"
+MESSAGE_MARK = "pathembed says "
 _OLDEST_GLIBC = (2, 35)
 _NEWEST_PYTHON = (3, 13)
 _PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -33,6 +34,7 @@ class Installation:
     command: list[str]
     backend: str
     environment: dict[str, str] = field(default_factory=dict)
+    native: bool = False
 
 
 def wheel_folder() -> Path:
@@ -61,7 +63,7 @@ def prepare_server(scratch: Path, *, local_only: bool) -> Installation:
         # Newer servers refuse clients' shared memory without this flag; older ones refuse the flag.
         wants_flag = local_only and "allow-client-shm" in usage.stdout + usage.stderr
         flags = ["--allow-client-shm=true"] if wants_flag else []
-        return Installation([native, *flags], "its native ONNX Runtime backend")
+        return Installation([native, *flags], "its native ONNX Runtime backend", native=True)
     check_wheel_runs_here()
     wheel = _install_wheel()
     server = wheel / "pytriton" / "tritonserver"

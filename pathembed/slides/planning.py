@@ -67,7 +67,7 @@ def _grid(slide: Slide, tiling: Tiling, size_um: float) -> Grid:
             "µm/px. Use a finer scan or a larger --mpp. If the slide's scale is wrong, give the "
             "true one in the `mpp` column of a table."
         )
-    size_px = max(1, round(size_um / slide.mpp))
+    size_px = tiling.side_px(size_um, slide.mpp)
     stride_px = max(1, round(size_px * (1 - tiling.overlap_px / tiling.tile_px)))
     grid = Grid.over(slide.width_px, slide.height_px, size_px, stride_px)
     if len(grid) > GRID_TILES:

@@ -1,7 +1,7 @@
 """How slides are cut into tiles, and the list of tiles that results."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pathembed.arrays import Integers
 from pathembed.errors import UsageError
@@ -9,6 +9,9 @@ from pathembed.slides.limits import PATCH_SIDE_PX
 
 BAND_ROWS = 8
 """Tiles are listed column by column in bands this high, so any run of them is compact."""
+SCALE_TOLERANCE = 0.03
+"""That of a new collection. It covers 40× scanners from 0.2425 to 0.2575 µm/px."""
+_WIDEST_TOLERANCE = 0.15
 
 
 @dataclass(frozen=True)
@@ -17,7 +20,8 @@ class Tiling:
 
     A tile shows `tile_px * mpp` µm, or each of `field_um` if that is given. Neighbours share
     `overlap_px / tile_px` of their side. `sample` keeps that many seeded random tiles for each
-    slide and field.
+    slide and field. A tile's side may differ by the share `scale_tolerance` where that makes each
+    of its pixels exactly 1, 2, 4... of the slide's, which need no resampling.
     """
 
     mpp: float = 0.5
@@ -28,6 +32,8 @@ class Tiling:
     sample: int | None = None
     seed: int = 0
     icc: bool = False
+    # A training run is resumed by the `repr` of its tiling, which has no tolerance.
+    scale_tolerance: float = field(default=0.0, repr=False)
 
     def __post_init__(self) -> None:
         # A recipe that comes back from JSON holds a list, and must still compare equal.
@@ -50,11 +56,28 @@ class Tiling:
             raise UsageError(f"--sample must be 1 or more, not {self.sample}.")
         if self.seed < 0:
             raise UsageError(f"The seed must be 0 or more, not {self.seed}.")
+        if not 0 <= self.scale_tolerance <= _WIDEST_TOLERANCE:
+            raise UsageError(
+                f"--scale-tolerance is a share from 0 to {_WIDEST_TOLERANCE}, such as "
+                f"{SCALE_TOLERANCE} for 3%, not {self.scale_tolerance}."
+            )
 
     @property
     def sizes_um(self) -> tuple[float, ...]:
         """The side of each field of view."""
         return self.field_um or (self.tile_px * self.mpp,)
+
+    def side_px(self, size_um: float, slide_mpp: float) -> int:
+        """The side of a field of view in a slide's level-0 pixels."""
+        exact = size_um / slide_mpp
+        whole: int = self.tile_px * 2 ** max(0, round(math.log2(exact / self.tile_px)))
+        near = round(abs(whole / exact - 1), 9) <= self.scale_tolerance
+        return whole if near else max(1, round(exact))
+
+    def nominal_um(self, size_px: float, slide_mpp: float) -> float:
+        """The field of view that a stored tile stands for."""
+        fields = (it for it in self.sizes_um if self.side_px(it, slide_mpp) == size_px)
+        return next(fields, size_px * slide_mpp)
 
 
 @dataclass(frozen=True, eq=False)

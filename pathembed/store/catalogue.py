@@ -12,7 +12,7 @@ from pathembed.files import replacing
 from pathembed.store.features import Header
 from pathembed.store.records import SlideInfo, StoredFile, StoredSlide
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _BUSY_SECONDS = 60
 _INFO = [field.name for field in fields(SlideInfo)]
 # A slide outlives its file (file_key is NULL), so that a damaged file costs no metadata.

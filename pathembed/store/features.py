@@ -18,7 +18,7 @@ from pathembed.files import file_stem, replacing
 from pathembed.store.recipe import Recipe
 from pathembed.store.records import SlideInfo, Tiles
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PATCH_FILE_PREFIX = "@patches-"
 _CHECKSUM_BLOCK_BYTES = 16 << 20
 
@@ -129,7 +129,7 @@ def _write_header(file: h5py.File, header: Header) -> None:
             patch_size=tiling.tile_px,
             patch_size_level0=round(size_px),
             level0_magnification=round(10 / first.mpp),
-            target_magnification=round(10 / first.mpp * tiling.tile_px / size_px),
+            target_magnification=round(10 * tiling.tile_px / tiling.nominal_um(size_px, first.mpp)),
             overlap=tiling.overlap_px,
             level0_width=first.width_px or 0,
             level0_height=first.height_px or 0,

@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import time
 
 import numpy as np
 import onnxruntime
@@ -8,6 +9,7 @@ import openslide
 import pytest
 from PIL import Image
 
+from pathembed.embedding import embed as embedding
 from pathembed.embedding import selection
 from pathembed.errors import DeviceError, RecipeError, SlideError
 from pathembed.serving.devices import gpu_count
@@ -194,3 +196,11 @@ def test_a_missing_gpu_is_an_error_and_not_a_cpu_run(run, slides, atlas):
 def test_a_folder_without_images_is_an_error(run, tmp_path):
     with pytest.raises(SlideError, match="no slide or patch"):
         run(tmp_path / "models")
+
+
+def test_the_rate_leaves_out_the_export(run, slides, monkeypatch):
+    choose = embedding.choose_model
+    monkeypatch.setattr(embedding, "choose_model", lambda *it: time.sleep(1) or choose(*it))
+    report = run(slides)
+    assert 1 <= report.export_seconds < report.seconds
+    assert report.tiles_per_second == report.tiles / (report.seconds - report.export_seconds)

@@ -26,11 +26,12 @@ from pathembed.export.fp32 import export_beside_others, export_named, publish_ba
 from pathembed.export.int8 import quantize
 from pathembed.export.loading import load_backbone
 from pathembed.export.sources import resolve
+from pathembed.graphs.forms import write_form
 from pathembed.repository.entry import list_entries, open_entry
 from pathembed.repository.parity import row_cosines, tissue_like_tiles
 from pathembed.repository.sessions import open_session, run_session
-from pathembed.serving.engines import write_fp16
 from pathembed.serving.local import open_local
+from tests.support.fake_cuda import placement_on_cuda
 from tests.support.models import tiny_entry
 
 COMMITTED = Path(__file__).parents[2] / "model_repository"
@@ -90,8 +91,16 @@ def test_a_built_in_matches_timm_and_its_committed_description(resnet18):
 def test_the_graph_loads_in_tritons_containers_and_holds_no_local_path(resnet18):
     model = onnx.load(resnet18.onnx_path)
     assert (model.ir_version, [opset.version for opset in model.opset_import]) == (10, [18])
-    assert {node.op_type for node in model.graph.node if "tiles" in node.input} <= {"Cast", "Shape"}
+    assert [node.op_type for node in model.graph.node if "tiles" in node.input] == ["Cast"]
+    assert not {"Shape", "Gather"} & {node.op_type for node in model.graph.node}
     assert b"site-packages" not in resnet18.onnx_path.read_bytes()
+
+
+def test_cuda_runs_a_convolutional_network_channels_last_throughout(resnet18, tmp_path):
+    nodes, options = placement_on_cuda(resnet18, ["fp16"], tmp_path)["fp16"]
+    assert (options["prefer_nhwc"], options["use_tf32"]) == ("1", "1")
+    assert not [name for name in nodes if name.startswith("Memcpy")]
+    assert nodes.count("Transpose") <= 1
 
 
 def test_int8_from_the_command_line_reports_its_true_drift(resnet18, tmp_path):
@@ -128,7 +137,8 @@ def test_a_transformers_folder_matches_its_own_processor_in_each_precision(tmp_p
     assert described.fingerprint == load_backbone(folder).fingerprint()
     assert ensure_exported(str(folder), repository) == entry
 
-    fp16 = run_session(open_session(write_fp16(entry, tmp_path)), tiles)
+    lowered = write_form(entry, tmp_path / "fp16.onnx", precision="fp16", fused=True)
+    fp16 = run_session(open_session(lowered), tiles)
     assert row_cosines(fp16, expected.numpy()).min() > 0.999
     int8 = quantize(entry, tiles, repository)
     assert row_cosines(encode(int8, tiles), expected.numpy()).min() > 0.99

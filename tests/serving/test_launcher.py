@@ -1,19 +1,31 @@
+import json
+import logging
 import os
 import re
 import signal
 import socket
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
+from google.protobuf import text_format
+from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from pathembed.errors import DeviceError, ServerError
+from pathembed.repository.parity import row_cosines
+from pathembed.repository.sessions import open_session, run_session
+from pathembed.serving import launcher, triton_backend
 from pathembed.serving.devices import gpu_count
+from pathembed.serving.engines import has_bf16
 from pathembed.serving.launcher import launch_triton
-from pathembed.serving.triton_install import prepare_server
+from pathembed.serving.triton_client import open_triton
+from pathembed.serving.triton_install import DEVICE_VARIABLE, Installation, prepare_server
+from pathembed.serving.triton_repository import lay_out
+from tests.support.fake_gpus import A100, V100, FakeGpus
 from tests.support.models import tiny_entry
 from tests.support.triton import running_triton
 
@@ -82,3 +94,60 @@ def test_a_server_on_the_path_is_preferred(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(binary.parent))
     # This version does not know --allow-client-shm, so it must not be given it.
     assert prepare_server(tmp_path, local_only=True).command == [str(binary)]
+
+
+@pytest.mark.skipif(not has_bf16(), reason="needs a CPU with bf16")
+def test_a_lower_precision_is_served_checked_and_recorded(entry, tiles, expected, caplog):
+    caplog.set_level(logging.INFO, "pathembed")
+    stored = (entry.path / "config.pbtxt").read_bytes()
+    with running_triton(entry, precision="bf16", device="cpu") as server:  # noqa: SIM117
+        with closing(open_triton(server.grpc_url, "tiny")) as encoder:
+            assert encoder.precision == "bf16"
+            assert 0.995 < row_cosines(encoder.encode(tiles), expected).min() < 1 - 1e-6
+    assert "tiny runs on openvino, cpu, bf16." in caplog.text
+    assert (entry.path / "config.pbtxt").read_bytes() == stored
+
+
+def test_the_native_backend_gets_a_graph_in_that_precision(
+    entry, tiles, expected, tmp_path, monkeypatch
+):
+    with pytest.raises(DeviceError, match="GPU only"):
+        lay_out([entry], tmp_path / "none", "cpu", "bf16", native=True)
+    FakeGpus(monkeypatch, [A100])
+    lay_out([entry], tmp_path / "models", "auto", "fp16", native=True)
+    folder = tmp_path / "models" / "tiny"
+    config = text_format.Parse((folder / "config.pbtxt").read_text(), ModelConfig())
+    assert config.parameters["precision"].string_value == "fp16"
+    got = run_session(open_session(folder / "1" / config.default_model_filename), tiles)
+    assert row_cosines(got, expected).min() > 0.999 and not np.allclose(got, expected, atol=1e-5)
+
+
+def test_auto_serves_on_the_cpu_if_the_gpu_that_triton_hands_out_is_useless(
+    entry, monkeypatch, caplog
+):
+    FakeGpus(monkeypatch, [V100])
+    parameters = {"fingerprint": {"string_value": entry.description.fingerprint}}
+    arguments = {
+        "model_config": json.dumps({"parameters": parameters}),
+        "model_instance_kind": "GPU",
+        "model_instance_device_id": "0",
+    }
+    monkeypatch.setenv(DEVICE_VARIABLE, "auto")
+    triton_backend._Encoder(None, entry.path, arguments).close()
+    assert "Taking the CPU. cuda:0 (Tesla V100) is too old" in caplog.text
+    monkeypatch.setenv(DEVICE_VARIABLE, "cuda")
+    with pytest.raises(DeviceError, match="too old"):
+        triton_backend._Encoder(None, entry.path, arguments)
+
+
+@pytest.mark.parametrize(
+    ("work", "outcome"),
+    [("time.sleep(600)", "done nothing"), ("while time.process_time() < 6: pass", "did not start")],
+)
+def test_a_server_is_waited_for_only_while_it_works(entry, monkeypatch, work, outcome):
+    slow = Installation([sys.executable, "-c", f"import time\n{work}"], "none")
+    monkeypatch.setattr(launcher, "prepare_server", lambda *_, **__: slow)
+    monkeypatch.setattr(launcher, "_LONGEST_IDLE_S", 3)
+    monkeypatch.setattr(launcher, "_LOOK_EVERY_S", 0.5)
+    with pytest.raises(ServerError, match=outcome), running_triton(entry, start_timeout_s=None):
+        pass

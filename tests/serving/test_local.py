@@ -10,24 +10,16 @@ import pytest
 
 from pathembed.errors import DeviceError, ModelError, ParityError, UsageError
 from pathembed.repository.parity import row_cosines
-from pathembed.repository.sessions import open_session, run_session
-from pathembed.serving import engines, local
+from pathembed.repository.sessions import open_session
+from pathembed.serving import devices, engines
 from pathembed.serving.devices import gpu_count
 from pathembed.serving.local import open_local
 from pathembed.serving.probes import probe_runtimes
-from tests.support.models import tiny_entry
+from tests.support.fake_gpus import A100
+from tests.support.models import edit_weights, tiny_entry
 
 needs_bf16 = pytest.mark.skipif(not engines.has_bf16(), reason="needs a CPU with bf16")
 needs_no_gpu = pytest.mark.skipif(gpu_count() > 0, reason="needs a machine without a GPU")
-
-
-def edit_weights(entry, **edits):
-    model = onnx.load(entry.onnx_path)
-    for tensor in model.graph.initializer:
-        if tensor.name in edits:
-            values = edits[tensor.name](onnx.numpy_helper.to_array(tensor))
-            tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
-    onnx.save(model, entry.onnx_path)
 
 
 def test_any_number_of_tiles_from_many_threads_keeps_its_order(entry, tiles, expected):
@@ -83,14 +75,13 @@ def test_a_gpu_that_was_asked_for_never_becomes_the_cpu(entry, choice):
 
 @needs_no_gpu
 def test_a_gpu_whose_libraries_fail_is_refused_or_passed_over_aloud(entry, monkeypatch, caplog):
-    monkeypatch.setattr("pathembed.serving.devices.gpu_count", lambda: 1)
-    monkeypatch.setattr(local, "gpu_count", lambda: 1)
-    with pytest.raises(DeviceError, match="NVIDIA driver"):
+    monkeypatch.setattr(devices, "gpus", lambda: [A100])
+    with pytest.raises(DeviceError, match=r"pip install 'onnxruntime-gpu\[cuda,cudnn\]'"):
         open_local(entry, device="cuda")
     caplog.clear()
     with closing(open_local(entry, precision="fp32")) as encoder:
         assert encoder.device == "cpu"
-    assert "NVIDIA driver" in caplog.text
+    assert "pip install" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -99,7 +90,7 @@ def test_a_gpu_whose_libraries_fail_is_refused_or_passed_over_aloud(entry, monke
         ({"device": "gpu"}, UsageError),
         ({"precision": "fp8"}, UsageError),
         ({"device": "cpu", "precision": "fp16"}, DeviceError),
-        ({"device": "cuda", "precision": "bf16"}, DeviceError),
+        ({"device": "cpu", "precision": "tf32"}, DeviceError),
     ],
 )
 def test_impossible_choices_are_refused(entry, choice, error):
@@ -115,12 +106,22 @@ def test_an_int8_entry_is_not_run_as_something_else(entry):
         open_local(int8, precision="bf16")
 
 
-def test_the_fp16_graph_keeps_its_interface_and_its_vectors(entry, tiles, expected, tmp_path):
-    path = engines.write_fp16(entry, tmp_path)
-    assert {t.data_type for t in onnx.load(path).graph.initializer} == {onnx.TensorProto.FLOAT16}
-    got = run_session(open_session(path), tiles)
-    assert got.dtype == np.float32
-    assert row_cosines(got, expected).min() > 0.999
+def test_only_damage_is_called_damage(entry, tmp_path):
+    model = onnx.load(entry.onnx_path)
+    model.ir_version = 99
+    onnx.save(model, tmp_path / "newer.onnx")
+    with pytest.raises(ModelError, match="older than the graph") as newer:
+        open_session(tmp_path / "newer.onnx")
+    with pytest.raises(ModelError, match="NO_SUCHFILE") as absent:
+        open_session(tmp_path / "absent.onnx")
+    assert "damaged" not in str(newer.value) + str(absent.value)
+    model = onnx.load(entry.onnx_path)
+    onnx.save(model, tmp_path / "large.onnx", save_as_external_data=True, location="data")
+    (tmp_path / "data").write_bytes(b"cut short")
+    (tmp_path / "empty.onnx").touch()
+    for name in ("large.onnx", "empty.onnx"):
+        with pytest.raises(ModelError, match="damaged"):
+            open_session(tmp_path / name)
 
 
 def test_damaged_models_give_errors_and_no_vectors(tmp_path, tiles):

@@ -36,7 +36,7 @@ def test_a_feature_file_is_plain_hdf5_in_tridents_layout(tmp_path):
         assert file["coords"][11].tolist() == [224, 224]
         assert file["coords"].attrs["patch_size_level0"] == 224
         assert file["coords"].attrs["target_magnification"] == 20
-        assert file.attrs["format_version"] == 1
+        assert file.attrs["format_version"] == 2
 
 
 def test_odd_ids_stay_apart_and_inside_the_folder(tmp_path):
@@ -134,9 +134,9 @@ def test_a_second_writer_learns_who_holds_the_collection(tmp_path):
 def test_newer_formats_are_refused(tmp_path):
     make_collection(tmp_path, random_bags({"a": 1}))
     with h5py.File(tmp_path / "features" / "a.h5", "r+") as file:
-        file.attrs["format_version"] = 2
+        file.attrs["format_version"] = 3
     with pytest.raises(CollectionError, match="Upgrade"):
         contents(tmp_path)
-    sqlite3.connect(tmp_path / "catalogue.sqlite").execute("PRAGMA user_version = 2")
+    sqlite3.connect(tmp_path / "catalogue.sqlite").execute("PRAGMA user_version = 3")
     with pytest.raises(CollectionError, match="Upgrade"):
         Collection(tmp_path)

@@ -66,3 +66,12 @@ def tiny_entry(repository, name="tiny", *, seed=0, input_px=224, dim=32):
     with staging(repository) as onnx_path:
         onnx.save(onnx.shape_inference.infer_shapes(model), onnx_path)
         return publish(onnx_path, description)
+
+
+def edit_weights(entry, **edits):
+    model = onnx.load(entry.onnx_path)
+    for tensor in model.graph.initializer:
+        if tensor.name in edits:
+            values = edits[tensor.name](onnx.numpy_helper.to_array(tensor))
+            tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
+    onnx.save(model, entry.onnx_path)

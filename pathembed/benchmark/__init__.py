@@ -1,0 +1,1 @@
+"""`pathembed benchmark`: what one machine can do, in a report that names no slide."""
