@@ -1,18 +1,15 @@
 """How well reading feeds an encoder, in process and through the real Triton server.
 
-python benchmarks/feeding.py SLIDE          an encoder that costs nothing, on any machine
-python benchmarks/feeding.py SLIDE --gpu    ResNet50 in fp16 on the first GPU, beside a peer's loop
+python benchmarks/feeding.py SLIDE
 
-pathembed's rates cover the whole of `embed`, start-up and tissue detection included. The ceilings
-and the peer's loop are timed without either.
+The encoder costs nothing, so this is the most that these cores could feed a GPU. pathembed's rates
+cover the whole of `embed`, start-up and tissue detection included; reading alone has neither.
 """
 
 import argparse
 import multiprocessing
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
@@ -22,21 +19,16 @@ import numpy as np
 import onnx
 
 from pathembed.embedding.embed import embed
-from pathembed.export.first_use import ensure_exported
-from pathembed.export.tensorrt import configure_tensorrt
 from pathembed.repository.description import IR_VERSION, OPSET, ModelDescription
-from pathembed.repository.entry import copy_entry, default_repository, publish, staging
-from pathembed.repository.parity import row_cosines
-from pathembed.repository.sessions import open_session, run_session, usable_cores
+from pathembed.repository.entry import publish, staging
+from pathembed.repository.sessions import usable_cores
 from pathembed.serving.batching import BatchingEncoder
 from pathembed.serving.engines import onnxruntime_cpu
 from pathembed.serving.launcher import launch_triton
-from pathembed.serving.local import open_local
 from pathembed.slides.planning import plan_slide
 from pathembed.slides.reading import read_tiles, split_blocks
 from pathembed.slides.slide import open_slide
-from pathembed.slides.tiling import Tiling
-from pathembed.store.collection import Collection
+from pathembed.slides.tiling import SCALE_TOLERANCE, Tiling
 
 BLOCK_TILES = 64
 FREE_GRAPH = f"""
@@ -92,22 +84,6 @@ def reading_alone(path, plan, seconds):
         return sum(pool.starmap(read_until, calls, chunksize=1))
 
 
-def encoder_alone(entry, device, tiles, seconds):
-    with closing(open_local(entry, device=device, check_tiles=tiles[:16], bulk=True)) as encoder:
-
-        def encode_for(seconds):
-            count, until = 0, time.perf_counter() + seconds
-            while time.perf_counter() < until:
-                count += len(encoder.encode(tiles))
-            return count
-
-        with ThreadPoolExecutor(encoder.concurrency) as threads:
-            list(threads.map(encode_for, [seconds / 4] * encoder.concurrency))
-            started = time.perf_counter()
-            count = sum(threads.map(encode_for, [seconds] * encoder.concurrency))
-            return count / (time.perf_counter() - started)
-
-
 def embedding(slides, collection, entry, **options):
     report = embed(
         slides,
@@ -123,9 +99,9 @@ def embedding(slides, collection, entry, **options):
     return report
 
 
-def through_triton(slides, collection, entry, device):
+def through_triton(slides, collection, entry):
     ports = {"grpc_port": 0, "http_port": 0, "metrics_port": 0}
-    with launch_triton([entry], device=device, start_timeout_s=1800, **ports) as server:
+    with launch_triton([entry], device="cpu", **ports) as server:
         print(f"Triton runs with {server.backend}.")
         return embedding(slides, collection, entry, triton=server.grpc_url)
 
@@ -148,45 +124,18 @@ def with_free_encoder(work, slides, reading):
     as_on_a_gpu = BatchingEncoder(entry.description, lanes)
     with patch("pathembed.embedding.model_choice.open_local", return_value=as_on_a_gpu):
         show("In process", embedding(slides, work / "local", entry), reading_alone=reading)
-    served = through_triton(slides, work / "served", entry, "cpu")
+    served = through_triton(slides, work / "served", entry)
     show("Through Triton", served, reading_alone=reading)
-
-
-def with_resnet50(work, slides, reading, plan, options):
-    from peer_loop import peer_rate
-
-    device, seconds = options.gpu, options.seconds
-    entry = copy_entry(ensure_exported("resnet50", default_repository()), work / "models")
-    rows = slice(len(plan) // 2, len(plan) // 2 + BLOCK_TILES)
-    tiles = np.empty((len(plan[rows]), 224, 224, 3), np.uint8)
-    with open_slide(options.slide) as slide:
-        read_tiles(slide, plan[rows], tiles)
-    peer = peer_rate(options.slide, plan, device, seconds)
-    print(f"Peer-style loop: {peer:,.0f} tiles/s", flush=True)
-    alone = encoder_alone(entry, device, tiles, seconds)
-    print(f"Encoder alone: {alone:,.0f} tiles/s", flush=True)
-    references = {"the_peer": peer, "the_lower_ceiling": min(alone, reading)}
-    local = embedding(slides, work / "local", entry, device=device)
-    references["in_process"] = show("In process", local, **references)
-    if device != "cpu":
-        configure_tensorrt(entry)
-    show("Through Triton", through_triton(slides, work / "served", entry, device), **references)
-    exact = run_session(open_session(entry.onnx_path), tiles)
-    for name in ("local", "served"):
-        collection = Collection(work / name)
-        stored = collection.read_rows(collection.slides()[0].file, rows).features
-        print(f"Lowest cosine to fp32, {name}: {row_cosines(stored, exact).min():.5f}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("slide", type=Path, help="a 40× JPEG slide")
-    parser.add_argument("--gpu", nargs="?", const="cuda:0", metavar="DEVICE")
-    parser.add_argument("--seconds", type=float, default=10, help="for each ceiling")
+    parser.add_argument("--seconds", type=float, default=10, help="of reading alone")
     parser.add_argument("--copies", type=int, help="of the slide. [30 s of reading]")
     options = parser.parse_args()
     with open_slide(options.slide) as slide:
-        plan = plan_slide(slide, Tiling()).tiles
+        plan = plan_slide(slide, Tiling(scale_tolerance=SCALE_TOLERANCE)).tiles
     reading = reading_alone(options.slide, plan, options.seconds)
     print(f"Reading alone, {usable_cores()} cores: {reading:,.0f} tiles/s", flush=True)
     with tempfile.TemporaryDirectory() as folder:
@@ -195,10 +144,7 @@ def main():
         for number in range(copies):
             Path(folder, f"{number}{options.slide.suffix}").symlink_to(options.slide.absolute())
         slides.write_text("path\n" + "".join(f"{n}{options.slide.suffix}\n" for n in range(copies)))
-        if options.gpu:
-            with_resnet50(Path(folder), slides, reading, plan, options)
-        else:
-            with_free_encoder(Path(folder), slides, reading)
+        with_free_encoder(Path(folder), slides, reading)
 
 
 if __name__ == "__main__":

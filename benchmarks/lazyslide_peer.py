@@ -1,6 +1,6 @@
 """LazySlide from slide to features. `speed.py` runs this in LazySlide's own environment.
 
-lazyslide_peer.py SLIDE TIMM_MODEL WORKERS [MOST_TILES]
+lazyslide_peer.py SLIDE ENCODER WORKERS [MOST_TILES]
 """
 
 import json
@@ -8,12 +8,22 @@ import sys
 import time
 
 import lazyslide
-from lazyslide_models.base import TimmModel
+from lazyslide_models.base import ImageModel, TimmModel
 from wsidata import open_wsi
 
 
-def main(path, weights, workers, most_tiles=None):
-    model = TimmModel(weights)
+class Dinov2(ImageModel):
+    def __init__(self):
+        from transformers import AutoModel
+
+        self.model = AutoModel.from_pretrained("facebook/dinov2-small").eval()
+
+    def encode_image(self, image):
+        return self.model(pixel_values=image).last_hidden_state[:, 0]
+
+
+def main(path, encoder, workers, most_tiles=None):
+    model = Dinov2() if encoder == "dinov2-small" else TimmModel(f"{encoder}.a1_in1k")
     started = time.perf_counter()
     slide = open_wsi(path, reader="openslide", store=None)
     lazyslide.pp.find_tissues(slide)

@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from pathembed.cli.benchmark import benchmark
 from pathembed.cli.doctor import doctor
 from pathembed.cli.dump import dump
 from pathembed.cli.embed import embed
@@ -81,6 +82,7 @@ def main() -> None:
     """Embed whole-slide images, find similar cases and score slides. For research use only."""
 
 
+main.add_command(benchmark)
 main.add_command(doctor)
 main.add_command(dump)
 main.add_command(embed)
