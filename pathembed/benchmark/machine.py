@@ -4,6 +4,7 @@ import logging
 import math
 import platform
 import tempfile
+from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -26,8 +27,9 @@ from pathembed.repository.entry import Entry, default_repository
 from pathembed.repository.parity import row_cosines
 from pathembed.repository.sessions import usable_cores
 from pathembed.serving import cuda_install, devices, tuning
+from pathembed.serving.encoder import Encoder
 from pathembed.serving.loading import Loader
-from pathembed.serving.local import loader_for, rivals_in_order
+from pathembed.serving.local import FEWEST_TILES_TO_CHOOSE, loader_for, rivals_in_order
 from pathembed.serving.setups import EXACT, Setup
 from pathembed.slides.discovery import Source
 from pathembed.slides.tiling import TilePlan
@@ -75,6 +77,13 @@ class BenchmarkReport:
     peer: EngineResult
 
 
+class _AsForALongJob(Model):
+    """A run of a few seconds stands for a night's, and takes the same engine."""
+
+    def open(self, check_tiles: Callable[[], Pixels | None], job_tiles: int) -> Encoder:
+        return super().open(check_tiles, max(job_tiles, FEWEST_TILES_TO_CHOOSE))
+
+
 def benchmark(
     slide: Path | str | None = None,
     *,
@@ -113,7 +122,7 @@ def benchmark(
             slide=_describe_slide(planned, made=slide is None),
             engines=engines,
             encoder_alone=alone,
-            in_process=run(model),
+            in_process=run(_AsForALongJob(model.description, model.entry, runtime)),
             through_triton=run(served) if served else None,
             peer=_time_peer(model.entry, path, planned.tiles, on, seconds),
         )
@@ -169,7 +178,7 @@ def _time_engine(loader: Loader, setup: Setup, seconds: float) -> EngineResult:
             lowest = float(row_cosines(encoder.encode(loader.tiles), expected).min())
             rate = tuning.tiles_per_second(encoder, loader.tiles, seconds)
     except (DeviceError, ModelError) as error:
-        return EngineResult(name, problem=str(error))
+        return EngineResult(name, problem=_without_paths(str(error), loader.entry))
     return EngineResult(name, lowest, rate)
 
 
@@ -209,7 +218,9 @@ def _time_peer(
             rate = child.call(partial(_peer_rate, entry, slide, tiles, device, seconds))
         except (PathembedError, RuntimeError) as error:
             cause = str(error).strip().rpartition("\n")[2]
-            return EngineResult(name, problem=cause.replace(str(slide), "the slide"))
+            return EngineResult(
+                name, problem=_without_paths(cause.replace(str(slide), "the slide"), entry)
+            )
     return EngineResult(name, tiles_per_second=rate)
 
 
@@ -217,6 +228,11 @@ def _peer_rate(entry: Entry, slide: Path, tiles: TilePlan, device: str, seconds:
     from pathembed.benchmark.peer_loop import peer_rate  # torch stays in the child.
 
     return peer_rate(entry.description, slide, tiles, device, seconds)
+
+
+def _without_paths(problem: str, entry: Entry) -> str:
+    """The report is made to be pasted in public."""
+    return problem.replace(str(entry.path), entry.description.name).replace(f"{Path.home()}/", "~/")
 
 
 def _describe_slide(planned: PlannedSlide, *, made: bool) -> str:

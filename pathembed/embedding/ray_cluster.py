@@ -79,7 +79,9 @@ def joined(address: str) -> Iterator[Any]:
 def seats_on(nodes: list[dict[str, Any]], runtime: Runtime, *, int8: bool) -> list[Seat]:
     """A seat for each GPU of `ray.nodes()`. If none is there or wanted, one for each node."""
     resources = {node["NodeID"]: node["Resources"] for node in nodes if node["Alive"]}
-    if runtime.device != "cpu" and not (runtime.triton or int8):
+    # bf16 alone asks for the processors' bf16, which every model has.
+    wants_cpu = runtime.device == "cpu" or (runtime.device, runtime.precision) == ("auto", "bf16")
+    if not (wants_cpu or runtime.triton or int8):
         seats = [
             Seat(node_id, number, int(has.get("CPU", 0) // has["GPU"]), True)
             for node_id, has in resources.items()

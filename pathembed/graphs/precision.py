@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from pathembed.graphs.attention import ATTENTION
-from pathembed.graphs.editing import Editor, constant, dims
+from pathembed.graphs.editing import Editor, constant, dims, is_scalar
 
 _FLOAT = ir.DataType.FLOAT
 _TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
@@ -51,7 +51,7 @@ def lower_precision(editor: Editor, precision: str) -> None:
             value.dtype == low for value in inputs.values()
         )
         lowered = (follows or node.op_type in _PRODUCTS[precision]) and (
-            precision == "bf16" or all(map(_fits_fp16, inputs.values()))
+            precision == "bf16" or (all(map(_fits_fp16, inputs.values())) and not _squares(node))
         )
         if node.op_type != "Shape":
             for place, value in inputs.items():
@@ -63,6 +63,16 @@ def lower_precision(editor: Editor, precision: str) -> None:
     editor.graph.outputs[0] = widened = as_type(vectors, _FLOAT)
     vectors.name, widened.name = widened.name, vectors.name
     editor.tidy()
+
+
+def _squares(node: ir.Node) -> bool:
+    """A norm divides by its squares, so their overflow gives zeros, which no later check notices.
+
+    GELU's cube only saturates a tanh.
+    """
+    if node.op_type == "Pow":
+        return not is_scalar(node.inputs[1], 3)
+    return node.op_type == "Mul" and node.inputs[0] is node.inputs[1]
 
 
 def _fits_fp16(value: ir.Value) -> bool:

@@ -2,7 +2,8 @@
 
 import base64
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +16,10 @@ CHECK_TILES = 2
 CHECK_PARAMETER = "check_vectors"
 PRECISION_PARAMETER = "precision"
 ENGINE_CACHE = "/var/tmp/pathembed-tensorrt"
+# The backend reads these two only as a model's parameters: HEURISTIC and kSameAsRequested.
+_CUDA_PARAMETERS = {"cudnn_conv_algo_search": "1", "arena_extend_strategy": "1"}
+# The backend's default is TF32, which is not the fp32 that a collection would record.
+_STRICT_FP32 = {"use_tf32": 0}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,9 +52,7 @@ def triton_config(
     """
     tile_dims = f"[{description.input_px}, {description.input_px}, 3]"
     parameters = {
-        # The backend reads these two only here, as numbers: HEURISTIC and kSameAsRequested.
-        "cudnn_conv_algo_search": "1",
-        "arena_extend_strategy": "1",
+        **_CUDA_PARAMETERS,
         PRECISION_PARAMETER: serving.precision if serving else description.precision,
         "fingerprint": description.fingerprint,
         "description": description.to_json(),
@@ -57,11 +60,6 @@ def triton_config(
     if check is not None:
         vectors = unit_rows(check).astype("<f2").tobytes()
         parameters[CHECK_PARAMETER] = base64.b64encode(vectors).decode()
-    # ASCII text quoted as JSON is also a valid protobuf string.
-    listed = "".join(
-        f'parameters {{ key: "{key}" value {{ string_value: {json.dumps(value)} }} }}\n'
-        for key, value in parameters.items()
-    )
     return f"""\
 # Written by `pathembed export`.
 name: {json.dumps(description.name)}
@@ -79,7 +77,24 @@ model_warmup [{{
     value {{ data_type: TYPE_UINT8 dims: {tile_dims} random_data: true }}
   }}
 }}]
-{listed}"""
+{_parameters(parameters)}"""
+
+
+def completed_config(text: str) -> str:
+    """An fp32 entry's config, with the settings for CUDA that it leaves to the backend."""
+    missing = {key: value for key, value in _CUDA_PARAMETERS.items() if f'"{key}"' not in text}
+    added = _parameters(missing)
+    if not re.search(r"^\s*optimization\b", text, re.MULTILINE):
+        added += _optimization([_accelerator("cuda", _STRICT_FP32)])
+    return f"{text}\n{added}" if added else text
+
+
+def _parameters(parameters: Mapping[str, str]) -> str:
+    # ASCII text quoted as JSON is also a valid protobuf string.
+    return "".join(
+        f'parameters {{ key: "{key}" value {{ string_value: {json.dumps(value)} }} }}\n'
+        for key, value in parameters.items()
+    )
 
 
 def _execution(description: ModelDescription, serving: Serving | None) -> str:
@@ -94,8 +109,7 @@ def _execution(description: ModelDescription, serving: Serving | None) -> str:
         ]
     if serving and serving.graph_file:
         lines.append(f"default_model_filename: {json.dumps(serving.graph_file)}")
-    # The backend's default is TF32, which is not the fp32 that a collection would record.
-    cuda: dict[str, object] = {"use_tf32": 0}
+    cuda = _STRICT_FP32
     accelerators = []
     if serving:
         cuda = {
@@ -111,11 +125,12 @@ def _execution(description: ModelDescription, serving: Serving | None) -> str:
         options = tensorrt_options(description, MAX_BATCH_SIZE, cache)
         # TensorRT 10 needs the mode, and TensorRT 11 goes by the graph's own types.
         accelerators.append(_accelerator("tensorrt", {"precision_mode": "FP16", **options}))
-    listed = ", ".join([*accelerators, _accelerator("cuda", cuda)])
-    lines.append(
-        f"optimization {{ execution_accelerators {{ gpu_execution_accelerator [{listed}] }} }}"
-    )
-    return "\n".join(lines)
+    return "\n".join([*lines, _optimization([*accelerators, _accelerator("cuda", cuda)])])
+
+
+def _optimization(accelerators: Sequence[str]) -> str:
+    listed = ", ".join(accelerators)
+    return f"optimization {{ execution_accelerators {{ gpu_execution_accelerator [{listed}] }} }}"
 
 
 def _accelerator(name: str, options: Mapping[str, object]) -> str:

@@ -70,7 +70,7 @@ def open_cuda(
             with closing(BatchingEncoder(description, [engine])) as encoder:
                 check(encoder)
         except (DeviceError, ModelError) as error:
-            cause = cuda_install.install_error(gpu, f"{error} {missing}".strip())
+            cause = cuda_install.install_error(gpu, str(error), missing)
             # CUDA may still work where TensorRT's own libraries do not.
             if cause and setup.runtime != "tensorrt":
                 raise cause from error

@@ -24,6 +24,7 @@ _FOR_B200 = "`pip install 'onnxruntime-gpu[cuda,cudnn]==1.28.0'`"
 _WITHOUT_B200 = ((1, 29), (1, 32))
 _ERRORS_ONLY = 3
 _OLDEST_GPU = {12: (6, 0), 13: (7, 5)}
+_FIRST_CUDNN_WITHOUT_V100 = 91100
 _LIBRARY_MISSING = re.compile(
     r"cannot open shared object file|Failed to load (shared )?lib|cuDNN is not available"
     r"|SUBLIBRARY_(LOADING_FAILED|VERSION_MISMATCH)"
@@ -40,10 +41,10 @@ def runtime_version() -> tuple[int, ...]:
 
 
 def runtime_cuda() -> int | None:
-    """The major version of CUDA that ONNX Runtime was built for, if for any."""
+    """The major version of CUDA that ONNX Runtime was built for, if for any; 0 if it is silent."""
     if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
         return None
-    return int(onnxruntime.cuda_version.partition(".")[0])
+    return int(onnxruntime.cuda_version.partition(".")[0] or 0)
 
 
 def require_support(gpu: Gpu) -> None:
@@ -56,7 +57,7 @@ def require_support(gpu: Gpu) -> None:
         cause = f"has a driver for CUDA {driver}.{minor}. Update NVIDIA's driver to 580 or later."
     elif built_for is None:
         cause = f"needs a build of {ours} with CUDA. Run {_install_line(gpu)}."
-    elif gpu.capability < _OLDEST_GPU.get(built_for, _OLDEST_GPU[13]):
+    elif built_for >= 13 and gpu.capability < _OLDEST_GPU[13]:
         cause = f"is too old for CUDA {built_for}, which {ours} uses. Run {_FOR_CUDA_12}."
     elif driver < built_for:
         cause = (
@@ -78,17 +79,26 @@ def load_libraries() -> str:
     return " ".join(it for it in complaints.getvalue().splitlines() if it.startswith("Failed"))
 
 
-def install_error(gpu: Gpu, failure: str) -> CudaInstallError | None:
-    """What the installation lacks, if that is the cause of the runtime's `failure`."""
+def install_error(gpu: Gpu, failure: str, complaints: str) -> CudaInstallError | None:
+    """What the installation lacks, if that is the cause of the runtime's `failure`.
+
+    `complaints`, from `load_libraries`, prove nothing: they also name libraries that no model uses.
+    """
     # Before a V100's convolutions fail, a newer cuDNN gives no sign that it has dropped them.
-    dropped = gpu.capability < _OLDEST_GPU[13] and "CUDNN" in failure
+    dropped = (
+        gpu.capability < _OLDEST_GPU[13]
+        and "CUDNN" in failure
+        and cudnn_version() >= _FIRST_CUDNN_WITHOUT_V100
+    )
     if _LIBRARY_MISSING.search(failure):
         cause = f"lacks a library of CUDA or cuDNN. Run {_install_line(gpu)}."
     elif dropped or _KERNEL_MISSING.search(failure):
         cause = f"has no kernels in this ONNX Runtime or cuDNN. Run {_install_line(gpu)}."
     else:
         return None
-    return CudaInstallError(f"cuda:{gpu.number} ({gpu.name}) {cause}\n{failure}")
+    return CudaInstallError(
+        f"cuda:{gpu.number} ({gpu.name}) {cause}\n{failure} {complaints}".strip()
+    )
 
 
 def _install_line(gpu: Gpu) -> str:
@@ -100,6 +110,14 @@ def _install_line(gpu: Gpu) -> str:
         "`pip uninstall -y onnxruntime onnxruntime-gpu nvidia-cudnn-cu12 nvidia-cudnn-cu13 && "
         "pip install 'onnxruntime-gpu[cuda,cudnn]'`"
     )
+
+
+def cudnn_version() -> int:
+    """As cuDNN numbers itself, such as 91002 for 9.10.2; 0 if it is not there."""
+    try:
+        return int(ctypes.CDLL("libcudnn.so.9").cudnnGetVersion())
+    except OSError:
+        return 0
 
 
 def tensorrt_version() -> int | None:

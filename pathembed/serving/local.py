@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from itertools import takewhile
 
 from pathembed.arrays import Pixels
 from pathembed.errors import DeviceError, ModelError, UsageError
@@ -19,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 _LANES_PER_GPU = 2
 # Fewer are done before a second runtime has been loaded and checked.
-_FEWEST_TILES_TO_CHOOSE = 256
+FEWEST_TILES_TO_CHOOSE = 256
 
 
 def open_local(
@@ -43,7 +44,7 @@ def open_local(
         return loader.open(EXACT)
     cpu_allowed = not device.startswith("cuda")
     with closing(loader):
-        sizeable = job_tiles >= _FEWEST_TILES_TO_CHOOSE
+        sizeable = job_tiles >= FEWEST_TILES_TO_CHOOSE
         ladder = list(rivals_in_order(loader, precision, cpu_allowed=cpu_allowed, large=sizeable))
         encoder = _open_first(loader, ladder, job_tiles if sizeable else 0)
     if encoder.precision == "fp32":
@@ -135,5 +136,10 @@ def _open_first(loader: Loader, ladder: Sequence[Rivals], job_tiles: float) -> E
 
 
 def _first_choices(loader: Loader, rivals: Rivals, job_tiles: float) -> list[Setup]:
-    winner = tuning.Record(loader, rivals).read()[0] if job_tiles else None
-    return [*filter(None, [winner]), *(it for it in rivals if not it.trial and it != winner)]
+    defaults = [it for it in rivals if not it.trial]
+    if not job_tiles:
+        return defaults
+    winner, timed = tuning.Record(loader, rivals).read()
+    # A default that failed on another job's tiles was never beaten, and may pass on these.
+    unbeaten = takewhile(lambda it: it.name not in timed, defaults)
+    return list(dict.fromkeys(filter(None, [*unbeaten, winner, *defaults])))

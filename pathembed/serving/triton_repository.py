@@ -16,7 +16,7 @@ from pathembed.repository.entry import (
     lowered_file,
 )
 from pathembed.repository.scorer import ScorerEntry
-from pathembed.repository.triton_config import Serving, triton_config
+from pathembed.repository.triton_config import Serving, completed_config, triton_config
 from pathembed.serving import devices
 from pathembed.serving.setups import GPU_ONLY, STEPS
 
@@ -58,8 +58,19 @@ def lay_out(
                 continue
             if native and not entry.description.cleaned:
                 logger.warning("%s is slow on a GPU as it was exported. Export it again.", name)
+                _with_completed_config(entry, repository / name)
+                continue
         (repository / name).symlink_to(entry.path.absolute())
     return linked
+
+
+def _with_completed_config(entry: Entry, folder: Path) -> None:
+    folder.mkdir()
+    for path in entry.path.absolute().iterdir():
+        if path.name == CONFIG_FILE:
+            (folder / path.name).write_text(completed_config(path.read_text("utf-8")), "utf-8")
+        else:
+            (folder / path.name).symlink_to(path)
 
 
 def _in_precision(

@@ -91,7 +91,7 @@ class Record:
         self._rivals = rivals
 
     def read(self) -> tuple[Setup | None, set[str]]:
-        """The winner, and the names of all that were timed."""
+        """The winner, and the names of all that had their trial, whether or not they passed."""
         try:
             stored = json.loads(self._path.read_bytes())
             winner = next((it for it in self._rivals if it.name == stored["fastest"]), None)
@@ -137,7 +137,7 @@ def tuned(
                 rates = {setup: tiles_per_second(encoder, loader.tiles, TRIAL_S)}
             rates |= _rates(loader, trials)
             winner = fastest(rates)
-            record.write(winner, timed | {it.name for it in rates})
+            record.write(winner, timed | {it.name for it in (setup, *trials)})
             logger.info("The fastest is %s, at %.1f tiles/s.", winner.name, rates[winner])
         elif winner in (None, setup):
             return encoder
@@ -159,17 +159,22 @@ def _worth_timing(
     load_s: float,
 ) -> list[Setup]:
     """The rivals not yet timed, if trying them takes a small share of the job."""
-    timed = record.read()[1] | {setup.name}
-    untried = [it for it in rivals if it.name not in timed]
+    # The defaults ahead of `setup` have had their trial, or have just failed on this job's tiles.
+    ahead = [it.name for it in rivals[: rivals.index(setup)] if not it.trial]
+    settled = record.read()[1] | {setup.name, *ahead}
+    untried = [it for it in rivals if it.name not in settled]
     quick = [it for it in untried if it.runtime != "tensorrt"]
     if quick != untried and not cuda_install.tensorrt_version():
         untried = quick
     if not untried:
         return []
-    few = loader.tiles[: max(1, encoder.batch_size // 4)]
+    # As few tiles as keep one GPU, or every core, busy.
+    on_gpu = setup.device == "cuda"
+    count = setup.batch if on_gpu else min(encoder.batch_size, 2 * usable_cores())
+    few = np.resize(loader.tiles, (count, *loader.tiles.shape[1:]))
     started = time.perf_counter()
     encoder.encode(few)
-    devices = len(loader.gpus) if setup.device == "cuda" else 1
+    devices = len(loader.gpus) if on_gpu else 1
     budget_s = (time.perf_counter() - started) / len(few) / devices * job_tiles * _SHARE_OF_JOB
     cost_s = (len(quick) + 1) * (load_s + TRIAL_S)
     if budget_s >= cost_s + _TENSORRT_BUILD_S:

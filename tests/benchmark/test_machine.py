@@ -9,6 +9,7 @@ from click.testing import CliRunner
 from pathembed.benchmark.machine import benchmark
 from pathembed.benchmark.made_slide import write_slide
 from pathembed.cli.main import main
+from pathembed.errors import ModelError
 from pathembed.export.first_use import ensure_exported
 from pathembed.repository.entry import default_repository
 from pathembed.serving import tuning
@@ -62,10 +63,16 @@ def test_gpus_are_reported_with_what_fails_and_why(tiny, slide, tmp_path, monkey
     monkeypatch.setenv("PATHEMBED_CACHE", str(tmp_path))
     machine = FakeGpus(monkeypatch, [A100, V100])
     machine.effects[0, "bf16", False] = lambda _, vectors: -vectors
+
+    def fail(*_):
+        raise ModelError(f"{tiny[0].onnx_path} does not fit.")
+
+    machine.effects[0, "tf32", False] = fail
     report = benchmark(slide, **tiny[1], device="cuda")
     problems = {it.name: it.problem for it in report.engines if it.problem}
     assert "pip install 'tensorrt-cu13<11'" in problems.pop("tensorrt cuda fp16, batch 128")
     assert "under the 0.995" in problems.pop("onnxruntime cuda bf16, batch 128")
+    assert "tiny/1/model.onnx" in problems.pop("onnxruntime cuda tf32, batch 128").split()
     assert not problems and len(report.engines) == 8
     assert "too old for CUDA 13" in report.machine["cuda:1"]
     assert report.in_process.engine == "onnxruntime cuda:0 fp16"

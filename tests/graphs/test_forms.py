@@ -19,6 +19,7 @@ from pathembed.export.sources import resolve
 from pathembed.graphs.attention import fuse_attention
 from pathembed.graphs.editing import Editor
 from pathembed.graphs.forms import write_form
+from pathembed.graphs.precision import lower_precision
 from pathembed.repository.parity import row_cosines, tissue_like_tiles
 from pathembed.repository.sessions import open_session, run_session
 from pathembed.serving import engines
@@ -188,6 +189,25 @@ def test_weights_beyond_fp16_stay_in_fp32(tmp_path):
     path = write_form(entry, tmp_path / "fp16.onnx", precision="fp16")
     got, expected = (run_session(open_session(it), TILES) for it in (path, entry.onnx_path))
     assert row_cosines(got, expected).min() > 0.9999
+
+
+@pytest.mark.parametrize("squaring", ["Pow(x, two)", "Mul(x, x)"])
+def test_a_norm_of_values_whose_squares_pass_fp16_is_still_right(squaring):
+    model = ir.from_onnx_text(f"""
+    <ir_version: 10, opset_import: ["" : 18]>
+    g (float[1, 2] given) => (float[1, 2] y)
+    <float[2, 2] weights = {{100, 0, 0, 100}}, float two = {{2}}, float[1, 2] x,
+     float[1, 2] squares, float[1, 1] mean, float[1, 1] length>
+    {{
+        x = MatMul(given, weights)
+        squares = {squaring}
+        mean = ReduceMean(squares)
+        length = Sqrt(mean)
+        y = Div(x, length)
+    }}""")
+    lower_precision(Editor(model), "fp16")
+    (got,) = ReferenceEvaluator(ir.to_proto(model)).run(None, {"given": np.float32([[1, 7]])})
+    np.testing.assert_allclose(got, [[0.2, 1.4]], rtol=1e-3)
 
 
 def test_a_graph_that_was_exported_uncleaned_is_cleaned_on_loading(exported, tmp_path):

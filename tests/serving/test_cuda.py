@@ -16,7 +16,7 @@ from pathembed.embedding.ray_worker import Assignment, RayWorker
 from pathembed.errors import DeviceError, ModelError, ParityError, UsageError
 from pathembed.repository.parity import row_cosines, tissue_like_tiles
 from pathembed.repository.sessions import open_session, run_session
-from pathembed.serving import devices, engines
+from pathembed.serving import cuda_install, devices, engines
 from pathembed.serving.batching import BatchingEncoder
 from pathembed.serving.loading import Loader
 from pathembed.serving.local import open_local
@@ -191,6 +191,7 @@ def test_an_unsupported_gpu_gets_its_cause_and_cure(monkeypatch, entry, caplog, 
         (replace(V100, driver_cuda=(12, 2)), "1.26.0", 12),
         (B200, "1.28.0", 13),
         (B200, "1.26.0", 12),
+        (V100, "1.26.0", 0),
     ],
 )
 def test_the_cured_installations_are_accepted(monkeypatch, entry, gpu, version, built_for):
@@ -215,12 +216,20 @@ def test_a_failure_on_the_gpu_is_never_called_damage(
         raise ModelError(failure)
 
     machine = FakeGpus(monkeypatch, [A100])
+    monkeypatch.setattr(cuda_install, "load_libraries", lambda: "Failed to load libcufft.so.12")
     machine.effects |= {(0, it, False): fail for it in ("fp16", "bf16", "tf32", "fp32")}
     with closing(open_local(entry)) as encoder:
         assert encoder.device == "cpu"
     assert len(machine.loaded) == attempts
     assert cause in caplog.text and "damaged" not in caplog.text
     assert ("pip install" in caplog.text) == (attempts == 1)
+
+
+@pytest.mark.parametrize(("cudnn", "blamed"), [(91002, False), (91100, True)])
+def test_on_a_v100_only_a_cudnn_that_dropped_it_is_blamed(monkeypatch, cudnn, blamed):
+    monkeypatch.setattr(cuda_install, "cudnn_version", lambda: cudnn)
+    error = cuda_install.install_error(V100, "CUDNN_STATUS_EXECUTION_FAILED", "")
+    assert ("nvidia-cudnn-cu12==9.10" in str(error)) == blamed
 
 
 def test_a_ray_worker_takes_the_cpu_if_auto_cannot_use_its_gpu(monkeypatch, tmp_path):

@@ -2,6 +2,7 @@ import json
 import logging
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -16,6 +17,7 @@ from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from pathembed.errors import DeviceError, ServerError
+from pathembed.repository.entry import open_entry
 from pathembed.repository.parity import row_cosines
 from pathembed.repository.sessions import open_session, run_session
 from pathembed.serving import launcher, triton_backend
@@ -120,6 +122,19 @@ def test_the_native_backend_gets_a_graph_in_that_precision(
     assert config.parameters["precision"].string_value == "fp16"
     got = run_session(open_session(folder / "1" / config.default_model_filename), tiles)
     assert row_cosines(got, expected).min() > 0.999 and not np.allclose(got, expected, atol=1e-5)
+
+
+def test_a_released_config_is_served_in_strict_fp32_with_its_edits(tmp_path):
+    shutil.unpack_archive(Path(__file__).parents[1] / "fixtures" / "v1.zip", tmp_path)
+    stored = tmp_path / "models" / "tiny" / "config.pbtxt"
+    stored.write_text(edited := stored.read_text().replace("count: 1", "count: 3"))
+    lay_out([open_entry(stored.parent)], tmp_path / "served", "auto", None, native=True)
+    served = open_entry(tmp_path / "served" / "tiny")
+    config = text_format.Parse((served.path / "config.pbtxt").read_text(), ModelConfig())
+    (cuda,) = config.optimization.execution_accelerators.gpu_execution_accelerator
+    assert (cuda.parameters["use_tf32"], config.instance_group[0].count) == ("0", 3)
+    assert config.parameters["cudnn_conv_algo_search"].string_value == "1"
+    assert stored.read_text() == edited
 
 
 def test_auto_serves_on_the_cpu_if_the_gpu_that_triton_hands_out_is_useless(

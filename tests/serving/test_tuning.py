@@ -105,6 +105,19 @@ def test_the_fastest_is_not_taken_if_its_vectors_are_wrong(entry, trials, monkey
     assert machine.loaded[-2:] == [(0, "fp16", False), (0, "fp16", True)]
 
 
+def test_a_rival_that_fails_is_not_tried_again_and_a_default_is(entry, trials, monkeypatch):
+    monkeypatch.setattr("pathembed.serving.loading.Loader.is_convolutional", True)
+    machine = FakeGpus(monkeypatch, [A100])
+    machine.effects[0, "fp16", True] = lambda _, vectors: -vectors
+    taken(entry, math.inf)
+    machine.loaded.clear()
+    taken(entry, math.inf)
+    assert machine.loaded == [(0, "fp16", True), (0, "fp16", False)]
+    machine.effects.clear()
+    taken(entry, math.inf)
+    assert machine.loaded[2:] == [(0, "fp16", True)]
+
+
 @needs_openvino
 def test_a_vector_does_not_depend_on_its_neighbour_in_a_step(entry, tiles):
     with closing(open_local(entry, device="cpu", job_tiles=300)) as encoder:
