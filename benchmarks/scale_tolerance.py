@@ -1,6 +1,6 @@
 """What a tile that is a few percent too large or too small does to vectors and to retrieval.
 
-python benchmarks/scale_tolerance.py KATHER_FOLDER SLIDE [--encoder dinov2-small]
+python benchmarks/scale_tolerance.py KATHER_FOLDER SLIDE [--encoder dinov2-small] [--every 1]
 
 SLIDE is real tissue. Its pixels are taken as a 40× scan's, whatever scale it states.
 """
@@ -29,7 +29,7 @@ SMALLER, EXACT, LARGER = 136, 140, 144
 
 def compare_vectors(encoder, path):
     with open_slide(path, mpp=0.25) as slide:
-        plan = plan_slide(slide, Tiling(overlap_px=112, min_tissue=0.5)).tiles
+        plan = plan_slide(slide, Tiling(overlap_px=56, min_tissue=0.5)).tiles
 
         def vectors(side_px, shift_px=0):
             corners = (plan.coords + (448 - side_px) // 2 + shift_px).tolist()
@@ -47,9 +47,9 @@ def compare_vectors(encoder, path):
     print(f"    over {len(plan)} tiles", flush=True)
 
 
-def compare_retrieval(encoder, folder):
+def compare_retrieval(encoder, folder, every):
     with (folder / "metadata.csv").open() as file:
-        rows = list(csv.DictReader(file))
+        rows = list(csv.DictReader(file))[::every]
     images = [load_image(folder / row["path"]) for row in rows]
     labels = np.array([row["label"] for row in rows])
     cases = np.unique([row["case_id"] for row in rows], return_inverse=True)[1]
@@ -77,12 +77,12 @@ def main():
     parser.add_argument("kather", type=Path)
     parser.add_argument("slide", type=Path)
     parser.add_argument("--encoder", default="dinov2-small")
+    parser.add_argument("--every", type=int, default=1, help="take every Nth of Kather's tiles")
     options = parser.parse_args()
     entry = ensure_exported(options.encoder, default_repository())
-    with closing(open_local(entry, precision="fp32")) as encoder:
+    with closing(open_local(entry, precision="fp32", job_tiles=5000)) as encoder:
         compare_vectors(encoder, options.slide)
-    with closing(open_local(entry)) as encoder:
-        compare_retrieval(encoder, options.kather)
+        compare_retrieval(encoder, options.kather, options.every)
 
 
 if __name__ == "__main__":
