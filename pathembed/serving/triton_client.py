@@ -65,6 +65,7 @@ class TritonEncoder:
         timeout_s: float,
         shared_memory: bool,
         tls: bool = False,
+        patience_s: float | None = None,
     ) -> None:
         self.description = model.description
         self.device = address
@@ -76,6 +77,7 @@ class TritonEncoder:
         self.shared_memory = shared_memory
         self._name = name
         self._timeout_s = timeout_s
+        self._patience_s = min(patience_s or timeout_s, timeout_s)
         self._tls = tls
         self._client = connect(address, tls=tls)
         self._closed = threading.Event()
@@ -111,15 +113,17 @@ class TritonEncoder:
 
     def _retrying(self, tiles: Pixels) -> Vectors:
         give_up_at = math.inf
+        # Only a quick question tells a silent server from one that is busy with our tiles.
+        impatient = self._patience_s < self._timeout_s
         while not self._closed.is_set():
             try:
-                return self._attempt(tiles, check_first=give_up_at < math.inf)
+                return self._attempt(tiles, check_first=impatient or give_up_at < math.inf)
             except ValueError:  # gRPC's answer to a call on a closed channel.
                 if not self._closed.is_set():
                     raise
             except InferenceServerException as error:
                 now, first_failure = time.monotonic(), give_up_at == math.inf
-                give_up_at = min(give_up_at, now + self._timeout_s)
+                give_up_at = min(give_up_at, now + self._patience_s)
                 if is_restricted(error):
                     raise ServerError(_needs_header(self.device, error)) from error
                 # Any error gets one retry: after a restart, the server has lost our regions.
@@ -127,10 +131,10 @@ class TritonEncoder:
                 if not (passing or first_failure):
                     raise ServerError(f"Triton at {self.device} failed: {error}") from error
                 if now >= give_up_at:
+                    slow = "" if impatient else f"; if it is only slow, raise {TIMEOUT_VARIABLE}"
                     raise ServerError(
                         f"Triton at {self.device} has not served {self._name} for "
-                        f"{self._timeout_s:g} s. Restart it and run this again; if it is only "
-                        f"slow, raise {TIMEOUT_VARIABLE}. {error}"
+                        f"{self._patience_s:g} s. Restart it and run this again{slow}. {error}"
                     ) from error
                 if not self._closed.is_set() and now - self._warned_at > self._timeout_s:
                     self._warned_at = now
@@ -142,7 +146,7 @@ class TritonEncoder:
         region, reusable = self._slots.get(), None
         try:
             if check_first:
-                self._check_model()
+                self._check_model(self._patience_s)
             region = region or self._new_region()
             vectors = self._infer_shared(tiles, region) if region else self._infer_inline(tiles)
             reusable = region
@@ -150,11 +154,11 @@ class TritonEncoder:
             # After a failure the server may still write to the region, so it is not used again.
             self._slots.put(reusable)
         # gRPC reconnects unasked, so a restart between two requests would otherwise go unseen.
-        self._check_model()
+        self._check_model(self._timeout_s)
         return vectors
 
-    def _check_model(self) -> None:
-        model = served_model(self._client, self._name, self._timeout_s)
+    def _check_model(self, deadline_s: float) -> None:
+        model = served_model(self._client, self._name, deadline_s)
         _require_fingerprint(model, self.description.fingerprint, self.device)
 
     def _new_region(self) -> Region | None:
@@ -204,11 +208,13 @@ def open_triton(
     fingerprint: str | None = None,
     timeout_s: float | None = None,
     shared_memory: bool = True,
+    patience_s: float | None = None,
 ) -> Encoder:
     """Connect to the model `name` on a server's gRPC port; with `fingerprint`, to that model only.
 
     `timeout_s` (default: `PATHEMBED_TRITON_TIMEOUT`, or 60) is each request's deadline, and also
-    how long a failed request is retried. Memory is shared only with a local server that allows it.
+    how long a failed request is retried, unless `patience_s` is shorter. Memory is shared only with
+    a local server that allows it.
     `grpcs://` asks for TLS; `triton_access` names the variables for certificates and the header.
     """
     address, tls = grpc_address(url), wants_tls(url)
@@ -221,7 +227,9 @@ def open_triton(
     if fingerprint is not None:
         _require_fingerprint(model, fingerprint, address)
     local = is_loopback(host_of(address))
-    encoder = TritonEncoder(address, name, model, timeout_s, shared_memory and local, tls)
+    encoder = TritonEncoder(
+        address, name, model, timeout_s, shared_memory and local, tls, patience_s
+    )
     if model.check is not None:
         tiles = tissue_like_tiles(len(model.check), model.description.input_px)
         int8 = model.precision == "int8"
