@@ -10,6 +10,7 @@ Vectors = NDArray[np.float32]
 """Shaped [N, D]."""
 
 Integers = NDArray[np.int64]
+Mask = NDArray[np.bool_]
 
 
 def unit_rows(vectors: Vectors) -> Vectors:

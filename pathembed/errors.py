@@ -53,6 +53,10 @@ class CollectionBusyError(CollectionError):
     """Another process holds the collection or its index."""
 
 
+class BrokenIndexError(CollectionError):
+    """The index is damaged, or does not hold what the catalogue says."""
+
+
 class CollectionChangedError(CollectionError):
     """A feature file was replaced or removed after the catalogue was read."""
 

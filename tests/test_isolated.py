@@ -14,7 +14,7 @@ from tests.support.namespace import isolating
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("name", ["store/test_milvus_contract.py", "embedding/test_ray.py"])
+@pytest.mark.parametrize("name", ["index/test_milvus_contract.py", "embedding/test_ray.py"])
 def test_in_a_namespace(name, tmp_path):
     if not isolating():
         pytest.skip("needs a network namespace (`unshare -n` or `unshare -rn`)")

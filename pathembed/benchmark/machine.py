@@ -18,11 +18,11 @@ from pathembed.benchmark.made_slide import write_slide
 from pathembed.embedding.jobs import Failure, PlannedSlide, SlideJob
 from pathembed.embedding.local_run import CHECK_TILES, run_locally
 from pathembed.embedding.model_choice import Model, Runtime, choose_model
-from pathembed.embedding.processes import Worker
 from pathembed.embedding.readers import Readers
 from pathembed.embedding.report import EmbedReport
 from pathembed.embedding.timing import Stopwatch
 from pathembed.errors import DeviceError, ModelError, PathembedError, SlideError, UsageError
+from pathembed.processes import Worker
 from pathembed.repository.entry import Entry, default_repository
 from pathembed.repository.parity import row_cosines
 from pathembed.repository.sessions import usable_cores

@@ -110,7 +110,7 @@ def search(
         write_gallery(results, html, label=label, truth=truth, differentials=differentials)
         click.echo(f"Wrote {printable(str(html))}", err=True)
     if as_json:
-        print_json([hit.to_json() for hit in results.hits])
+        print_json(results.to_json())
     else:
         _print_hits(results, label)
 
@@ -138,3 +138,5 @@ def _print_hits(results: "Results", label: str | None) -> None:
     if counts := results.diagnoses(label):
         shares = "; ".join(f"{count} {name or '(none)'}" for name, count in counts.items())
         click.echo("\n" + printable(f"By {diagnosis}: {shares}"))
+    if results.caveat:
+        click.echo(results.caveat)

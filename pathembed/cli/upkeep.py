@@ -16,11 +16,9 @@ _SLIDES_SHOWN = 50
 _INDEX_FORMS = {
     "none": "It holds nothing yet, so `search` scans the feature files.",
     "full": "It holds whole vectors.",
-    "compact": "It holds a compact code of each tile; results are scored from the feature files.",
-    "selection": (
-        "There are too many tiles for Lite, so it holds a varied selection of every slide's, and "
-        "`search` reads the best slides whole. It can miss a tile: `search --exact`, or a server "
-        "(`reindex --milvus URI`), covers every tile."
+    "compact": (
+        "It holds each slide's representative tiles, beside a compact code of every tile. "
+        "Results are scored from the feature files."
     ),
 }
 

@@ -19,11 +19,11 @@ from pathembed.embedding.timing import Stopwatch
 from pathembed.errors import RecipeError, SlideError, UsageError
 from pathembed.export.int8 import CALIBRATION_TILES, quantize
 from pathembed.files import as_paths
+from pathembed.index.updating import check_placement, place_index
 from pathembed.repository.entry import default_repository
 from pathembed.slides.discovery import Source
 from pathembed.slides.sampling import sample_tiles
 from pathembed.store.collection import Collection, Layout
-from pathembed.store.indexing import check_placement, place_index
 from pathembed.store.inputs import Inputs, inputs_of, resolve_inputs, with_metadata
 from pathembed.store.writer import stored_recipe, writing
 

@@ -6,11 +6,11 @@ import time
 from functools import partial
 from pathlib import Path
 
-from pathembed.embedding.processes import Worker, WorkerLostError
 from pathembed.errors import CollectionError, PathembedError
+from pathembed.index.milvus import load_client
+from pathembed.index.updating import update_index
+from pathembed.processes import Worker, WorkerLostError
 from pathembed.store.collection import Collection
-from pathembed.store.indexing import update_index
-from pathembed.store.milvus import load_client
 
 log = logging.getLogger(__name__)
 _SHORTEST_REST_S = 20

@@ -24,11 +24,15 @@ TileKind = tuple[int, str]
 def filled_slides(collection: Collection) -> list[StoredSlide]:
     """All of a collection's slides, unless they have no tile between them."""
     slides = collection.slides()
+    require_tiles(collection, slides)
+    return slides
+
+
+def require_tiles(collection: Collection, slides: Sequence[StoredSlide]) -> None:
     if not any(slide.tiles for slide in slides):
         raise CollectionError(
             f"{collection.folder} holds no tiles yet. Add some with `pathembed embed`."
         )
-    return slides
 
 
 def diagnosis_column(present: Container[str]) -> str | None:
@@ -73,8 +77,8 @@ def tile_kinds(collection: Collection, slides: Sequence[StoredSlide]) -> dict[in
         for slide in sorted(slides, key=lambda slide: slide.file.key):
             if slide.file not in described:
                 with collection.open_file(slide.file) as reader:
-                    described = {slide.file: reader.sizes_and_labels()}
-            sizes, labels = described[slide.file]
+                    described = {slide.file: reader.footprints(slice(None))}
+            _, sizes, labels = described[slide.file]
             rows = slice(slide.first_row, slide.first_row + slide.tiles)
             kinds = zip(sizes[rows].tolist(), labels[rows], strict=True)
             by_id[slide.slide_id] = sorted(set(kinds))

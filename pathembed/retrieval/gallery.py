@@ -48,6 +48,7 @@ def write_gallery(
         column=column,
         diagnoses=results.diagnoses(label),
         truth=truth,
+        caveat=results.caveat,
     )
 
 

@@ -14,9 +14,10 @@ from pathembed.retrieval.photos import find_disc
 from pathembed.retrieval.results import QueryView
 from pathembed.slides.images import load_image, resize
 from pathembed.slides.readers.base import Box
-from pathembed.store.collection import Collection
+from pathembed.store.listing import tile_ids
 from pathembed.store.pixels import shrunk
-from pathembed.store.records import StoredSlide, Tiles
+from pathembed.store.records import Footprints, StoredSlide
+from pathembed.store.rows import RowReader
 
 log = logging.getLogger(__name__)
 VIEW_PX = 448
@@ -92,14 +93,15 @@ def spread_tiles(box: Box, side_px: int) -> list[Box]:
     return [Box(x, y, side_px, side_px) for y in down for x in across]
 
 
-def stored_vectors(collection: Collection, slide: StoredSlide, region: Box | None) -> Vectors:
+def stored_vectors(reader: RowReader, slide: StoredSlide, region: Box | None) -> Vectors:
     """An even sample of a slide's stored tiles: of all, or of those in a level-0 region."""
-    if region is None:
-        rows = slide.first_row + _evenly(slide.tiles)
-        return collection.read_rows(slide.file, rows).features
-    inside = [it.rows[_in_region(slide, it.tiles, region)] for it in collection.scan([slide])]
-    rows = np.concatenate([np.empty(0, np.int64), *inside])
-    return collection.read_rows(slide.file, rows[_evenly(len(rows))]).features
+    rows = np.arange(slide.tiles)
+    if region and slide.tiles:
+        rows = _in_region(
+            slide, reader.footprints(slide.file, slide.first_row, slide.tiles), region
+        )
+    ids = tile_ids(slide.file.key, slide.first_row + rows[_evenly(len(rows))])
+    return reader.vectors({slide.file.key: slide.file}, ids)
 
 
 def _evenly(count: int) -> Integers:
@@ -107,14 +109,15 @@ def _evenly(count: int) -> Integers:
     return ((np.arange(taken) + 0.5) * count / max(taken, 1)).astype(np.int64)
 
 
-def _in_region(slide: StoredSlide, tiles: Tiles, region: Box) -> Integers:
+def _in_region(slide: StoredSlide, tiles: Footprints, region: Box) -> Integers:
     """Tiles that are half inside the region, or that hold half of it."""
-    if tiles.coords is None or not tiles.size_px.all():
+    corners, sides, _ = tiles
+    if corners is None or not sides.all():
         raise UsageError(f"{slide.slide_id} was stored without tile positions. Leave --region out.")
-    starts = np.maximum(tiles.coords, (region.x, region.y))
-    stops = np.minimum(tiles.coords + tiles.size_px[:, None], (region.right, region.bottom))
+    starts = np.maximum(corners, (region.x, region.y))
+    stops = np.minimum(corners + sides[:, None], (region.right, region.bottom))
     shared = (stops - starts).clip(0).prod(axis=1)
-    return np.flatnonzero(2 * shared >= np.minimum(tiles.size_px**2, region.width * region.height))
+    return np.flatnonzero(2 * shared >= np.minimum(sides**2, region.width * region.height))
 
 
 def _pixels_of(source: Path | str | bytes | Pixels) -> Pixels:

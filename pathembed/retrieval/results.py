@@ -9,8 +9,9 @@ from pathembed.arrays import Pixels
 from pathembed.retrieval.columns import LABEL, diagnosis_column, magnification, size_um
 from pathembed.retrieval.standings import By, Match
 from pathembed.slides.readers.base import Box
-from pathembed.store.collection import Collection
+from pathembed.store.recipe import Recipe
 from pathembed.store.records import StoredSlide
+from pathembed.store.rows import RowReader
 from pathembed.store.tables import column_name
 
 
@@ -50,9 +51,18 @@ class QueryView:
 
 @dataclass(frozen=True)
 class Results:
+    """`caveat` says why a better hit may be missing, where that is more than a remote chance."""
+
     hits: Sequence[Hit]
     queries: Sequence[QueryView]
     by: By
+    caveat: str | None = None
+
+    def to_json(self) -> list[dict[str, Any]]:
+        """The hits. A list has no other place for the caveat than in each of them."""
+        return [
+            hit.to_json() | ({"caveat": self.caveat} if self.caveat else {}) for hit in self.hits
+        ]
 
     def diagnosis_column(self, label: str | None = None) -> str | None:
         """`label`, or else the first of `diagnosis`, `label` and `category` that a hit has."""
@@ -68,12 +78,12 @@ class Results:
         return dict(Counter(hit.metadata.get(column, "") for hit in self.hits).most_common())
 
 
-def hit_of(collection: Collection, rank: int, match: Match) -> Hit:
+def hit_of(recipe: Recipe, reader: RowReader, rank: int, match: Match) -> Hit:
     slide = match.slide
-    tile = collection.read_rows(slide.file, slice(match.row, match.row + 1))
+    tile = reader.footprints(slide.file, match.row, 1)
     x, y = (None, None) if tile.coords is None else tile.coords[0].tolist()
     size_px = int(tile.size_px[0])
-    own_label = {LABEL: tile.labels[0]} if tile.labels is not None and tile.labels[0] else {}
+    own_label = {LABEL: tile.labels[0]} if tile.labels[0] else {}
     return Hit(
         rank=rank,
         score=round(match.score, 6),
@@ -83,7 +93,7 @@ def hit_of(collection: Collection, rank: int, match: Match) -> Hit:
         y=y,
         size_px=size_px or None,
         size_um=size_um(slide, size_px),
-        magnification=magnification(collection.recipe, slide, size_px),
+        magnification=magnification(recipe, slide, size_px),
         metadata={**slide.metadata, **own_label},
         slide=slide,
     )

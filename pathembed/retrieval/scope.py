@@ -4,9 +4,11 @@ import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
+from pathembed.arrays import Integers, Mask
 from pathembed.retrieval.columns import (
     LABEL,
     SCALE_COLUMNS,
@@ -17,8 +19,8 @@ from pathembed.retrieval.columns import (
 )
 from pathembed.retrieval.conditions import Condition, accepted, unmatched
 from pathembed.store.collection import Collection
+from pathembed.store.listing import Listing, rows_of
 from pathembed.store.metadata import some_names
-from pathembed.store.records import StoredSlide, TileBlock
 
 log = logging.getLogger(__name__)
 # A field is a whole number of a slide's pixels, and 905 µm is 2.48×, so scales match loosely.
@@ -27,61 +29,85 @@ _SCALE_TOLERANCE = 0.03
 
 @dataclass(frozen=True)
 class Scope:
-    """`slides` in order of id. Of those whose key is in `partial`, only some kinds of tile."""
+    """The `wanted` slides of a listing. Of those in `partial`, only some kinds of tile."""
 
-    slides: Sequence[StoredSlide]
+    collection: Collection
+    listing: Listing
+    wanted: Mask
     partial: Mapping[int, set[TileKind]]
 
-    def narrow(self, block: TileBlock) -> TileBlock:
-        """The block less its rows that are out of scope."""
+    def narrow(self, ids: Integers) -> Integers:
+        """These rising tiles of wanted slides, less those of another kind."""
         if not self.partial:
-            return block
-        tiles = block.tiles
-        labels = [""] * len(tiles) if tiles.labels is None else tiles.labels
-        rows = zip(block.slide_keys.tolist(), tiles.size_px.tolist(), labels, strict=True)
-        kept = np.array(
-            [key not in self.partial or (px, name) in self.partial[key] for key, px, name in rows],
-            bool,
-        )
-        return TileBlock(block.file, block.rows[kept], block.slide_keys[kept], tiles[kept])
+            return ids
+        owners, kept = self.listing.owners(ids), np.ones(len(ids), bool)
+        for slide in self.partial.keys() & set(owners.tolist()):
+            ours = owners == slide
+            with self.collection.open_file(self.listing.slides[slide].file) as reader:
+                rows = rows_of(ids[ours])
+                _, sizes, labels = reader.footprints(slice(rows[0], rows[-1] + 1))
+            kept[ours] = [(sizes[at], labels[at]) in self.partial[slide] for at in rows - rows[0]]
+        return ids[kept]
 
 
 def scope_of(
-    collection: Collection,
-    slides: Sequence[StoredSlide],
-    where: Sequence[Condition],
-    without_case: str | None,
+    collection: Collection, listing: Listing, where: Sequence[Condition], without_case: str | None
 ) -> Scope:
-    """The tiles, among all of the collection's `slides`, that meet the conditions."""
+    """The tiles that meet the conditions."""
+    wanted = listing.tiles > 0
+    if without_case is not None:
+        wanted &= listing.cases != listing.case_numbers.get(without_case, -1)
     if not where:
-        return Scope([it for it in slides if it.tiles and it.case_id != without_case], {})
+        return Scope(collection, listing, wanted, {})
     by_column = defaultdict(list)
     for condition in where:
-        require_column(collection, slides, condition.column)
+        check = partial(require_column, collection, listing.slides, condition.column)
+        listing.derived(("has", condition.column), check)
         by_column[condition.column].append(condition)
-    if by_column.keys() & {LABEL, *SCALE_COLUMNS}:
-        kinds = tile_kinds(collection, slides)
-    else:
-        kinds = {slide.key: [(0, "")] for slide in slides}
-    everything = [(slide, kind) for slide in slides for kind in kinds[slide.key]]
-    passing = np.ones(len(everything), bool)
+    by_kind = bool(by_column.keys() & {LABEL, *SCALE_COLUMNS})
+    table = listing.derived(("table", by_kind), lambda: _Table(collection, listing, by_kind))
+    passing = np.ones(len(table.owners), bool)
     for column, conditions in by_column.items():
-        cells = [cell(collection.recipe, slide, kind, column) for slide, kind in everything]
-        tolerance = _SCALE_TOLERANCE if column in SCALE_COLUMNS else 0
-        wanted = accepted(conditions, set(cells), tolerance=tolerance)
-        absent = [f"{column}={it}" for it in unmatched(conditions, set(cells), tolerance)]
+        passing &= table.meets(column, conditions)
+    some, others = (
+        np.bincount(table.owners[it], minlength=len(wanted)) > 0 for it in (passing, ~passing)
+    )
+    kinds = defaultdict(set)
+    for row in np.flatnonzero(passing & others[table.owners]):
+        kinds[int(table.owners[row])].add(table.kinds[row])
+    return Scope(collection, listing, wanted & some, dict(kinds))
+
+
+class _Table:
+    """A row for each slide, or for each kind of tile in each slide."""
+
+    def __init__(self, collection: Collection, listing: Listing, by_kind: bool) -> None:
+        self._recipe, self._slides = collection.recipe, listing.slides
+        known = tile_kinds(collection, listing.slides) if by_kind else None
+        each = [known[slide.key] if known else [(0, "")] for slide in listing.slides]
+        self.owners = np.repeat(np.arange(len(each)), list(map(len, each)))
+        self.kinds = [kind for kinds in each for kind in kinds]
+        self._columns: dict[str, tuple[dict[str, int], Integers]] = {}
+
+    def meets(self, column: str, conditions: Sequence[Condition]) -> Mask:
+        numbers, cells = self._column(column)
+        values, tolerance = numbers.keys(), _SCALE_TOLERANCE if column in SCALE_COLUMNS else 0
+        wanted = accepted(conditions, values, tolerance=tolerance)
+        absent = [f"{column}={it}" for it in unmatched(conditions, values, tolerance)]
         if absent or not wanted:
             log.warning(
                 "Nothing has %s. The column holds: %s.",
                 " or ".join(absent) if wanted else " with ".join(map(str, conditions)),
-                some_names(sorted(set(cells) - {""})) or "no values",
+                some_names(sorted(values - {""})) or "no values",
             )
-        passing &= [value in wanted for value in cells]
-    kept = defaultdict(set)
-    for at in np.flatnonzero(passing):
-        slide, kind = everything[at]
-        kept[slide.key].add(kind)
-    return Scope(
-        [it for it in slides if it.tiles and it.key in kept and it.case_id != without_case],
-        {key: some for key, some in kept.items() if len(some) < len(kinds[key])},
-    )
+        return np.isin(cells, [numbers[value] for value in wanted])
+
+    def _column(self, name: str) -> tuple[dict[str, int], Integers]:
+        """A number for each of the column's values, and each row's number."""
+        if name not in self._columns:
+            numbers: dict[str, int] = {}
+            rows = zip(self.owners.tolist(), self.kinds, strict=True)
+            texts = (cell(self._recipe, self._slides[at], kind, name) for at, kind in rows)
+            cells = np.array([numbers.setdefault(text, len(numbers)) for text in texts], np.int64)
+            self._columns[name] = numbers, cells
+        return self._columns[name]

@@ -10,9 +10,9 @@ import numpy as np
 
 from pathembed.arrays import Pixels, Vectors, unit_rows
 from pathembed.errors import RecipeError, SlideError, UsageError
-from pathembed.export.first_use import ensure_exported
+from pathembed.index.lookup import Index
 from pathembed.repository.entry import default_repository
-from pathembed.retrieval.columns import filled_slides
+from pathembed.retrieval.columns import require_tiles
 from pathembed.retrieval.conditions import Condition
 from pathembed.retrieval.queries import (
     QueryImage,
@@ -29,7 +29,7 @@ from pathembed.retrieval.standings import By, Standings
 from pathembed.serving.encoder import Encoder
 from pathembed.slides.readers.base import Box
 from pathembed.store.collection import retry_if_changed
-from pathembed.store.keeper import IndexKeeper
+from pathembed.store.listing import tile_ids
 from pathembed.store.pixels import read_boxes
 from pathembed.store.records import StoredSlide
 from pathembed.store.remembering import RememberingCollection
@@ -43,8 +43,8 @@ Image = QueryImage | Path | str | bytes | Pixels
 class Searcher:
     """Searches one collection from any number of threads, and sees what is added to it.
 
-    The encoder is opened by the first image query, and stays open until `close`. A large index
-    stays open too, until another command waits for it.
+    The encoder is opened by the first image query, and stays open until `close`, as do the codes
+    of a large index. With `triton_patience_s`, a Triton that is down is reported after that long.
     """
 
     def __init__(
@@ -54,11 +54,12 @@ class Searcher:
         triton: str | None = None,
         device: str = "auto",
         repository: Path | str | None = None,
+        triton_patience_s: float | None = None,
     ) -> None:
         self.collection = RememberingCollection(collection)
-        self._triton, self._device = triton, device
+        self._triton, self._device, self._patience_s = triton, device, triton_patience_s
         self._repository = Path(repository) if repository else default_repository()
-        self._index = IndexKeeper(self.collection)
+        self._index = Index(self.collection)
         self._encoder: Encoder | None = None
         self._opening = threading.Lock()
 
@@ -111,38 +112,42 @@ class Searcher:
 
         def attempt() -> Results:
             nonlocal encoded
-            collection = self.collection
-            slides = filled_slides(collection)
+            collection, listing = self.collection, self.collection.listing()
+            require_tiles(collection, listing.slides)
             own = None if slide is None else collection.slides([slide])[0]
             left_out = own.case_id if own and not include_own_case else None
-            scope = scope_of(collection, slides, conditions, left_out)
+            scope = scope_of(collection, listing, conditions, left_out)
             if own:
                 views, vectors = self._from_slide(own, region)
             else:
                 views, vectors = encoded = encoded or self._from_images(images, rotations)
-            if not scope.slides:
-                if all(stored.case_id == left_out for stored in slides if stored.tiles):
+            if not scope.wanted.any():
+                if all(stored.case_id == left_out for stored in listing.slides if stored.tiles):
                     log.warning("There is no other case. --include-own-case searches this one.")
                 return Results([], views, by)
-            space = space_of(collection, slides, plain=plain)
+            space = listing.derived(
+                ("space", plain),
+                lambda: space_of(collection, listing.slides, plain=plain, reader=self._index.rows),
+            )
             queries = space.project(vectors)
             if expand:
                 queries = np.stack([self._expanded(it, space, scope, exact) for it in queries])
-            standings = Standings(space, queries, scope, by, k)
-            fill(standings, collection, exact=exact, index=self._index)
-            ranked = enumerate(standings.matches(), 1)
-            return Results([hit_of(collection, rank, match) for rank, match in ranked], views, by)
+            standings = Standings(space, queries, listing, by, k)
+            caveat = fill(standings, scope, self._index, exact=exact)
+            hits = [
+                hit_of(collection.recipe, self._index.rows, *ranked)
+                for ranked in enumerate(standings.matches(), 1)
+            ]
+            return Results(hits, views, by, caveat)
 
         return retry_if_changed(attempt)
 
     def _expanded(self, query: Vectors, space: Space, scope: Scope, exact: bool) -> Vectors:
-        standings = Standings(space, query[None], scope, "tile", EXPANSION_TILES)
-        fill(standings, self.collection, exact=exact, index=self._index)
-        nearest = [
-            self.collection.read_rows(it.slide.file, slice(it.row, it.row + 1)).features
-            for it in standings.matches()
-        ]
-        return expanded(query, space.project(np.concatenate(nearest)))
+        standings = Standings(space, query[None], scope.listing, "tile", EXPANSION_TILES)
+        fill(standings, scope, self._index, exact=exact)
+        ids = [tile_ids(it.slide.file.key, np.array([it.row])) for it in standings.matches()]
+        nearest = self._index.rows.vectors(scope.listing.files, np.sort(np.concatenate(ids)))
+        return expanded(query, space.project(nearest))
 
     def _from_images(
         self, images: Sequence[Image], rotations: bool
@@ -159,7 +164,7 @@ class Searcher:
     def _from_slide(
         self, slide: StoredSlide, region: Box | None
     ) -> tuple[list[QueryView], Vectors]:
-        vectors = stored_vectors(self.collection, slide, region)
+        vectors = stored_vectors(self._index.rows, slide, region)
         tiling = self.collection.recipe.tiling
         if not len(vectors):
             whole = Box(0, 0, slide.width_px or 0, slide.height_px or 0)
@@ -192,7 +197,13 @@ class Searcher:
         if self._triton:
             from pathembed.serving.triton_client import open_triton
 
-            return open_triton(self._triton, recipe.encoder, fingerprint=recipe.fingerprint)
+            return open_triton(
+                self._triton,
+                recipe.encoder,
+                fingerprint=recipe.fingerprint,
+                patience_s=self._patience_s,
+            )
+        from pathembed.export.first_use import ensure_exported
         from pathembed.serving.local import open_local
 
         entry = self.collection.own_model() or ensure_exported(

@@ -4,16 +4,17 @@ All of an encoder's vectors share a large part that says only "this is tissue". 
 cosine is left to what sets tiles apart.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from pathembed.arrays import Vectors, unit_rows
-from pathembed.retrieval.cache import cached
+from pathembed.retrieval.cache import Arrays, cached
 from pathembed.store.collection import Collection
+from pathembed.store.listing import Listing
 from pathembed.store.records import StoredSlide
+from pathembed.store.rows import RowReader
 
 EXPANSION_TILES = 20
 _EXPANSION_POWER = 3
@@ -28,11 +29,22 @@ class Space:
     def project(self, features: Vectors) -> Vectors:
         return unit_rows(unit_rows(features) - self.centre)
 
+    def cosines(self, features: Vectors, queries: Vectors) -> Vectors:
+        """`project(features) @ queries.T` with no copies: it overwrites `features`."""
+        features *= _inverse_lengths(features)
+        features -= self.centre
+        return np.asarray(features @ queries.T * _inverse_lengths(features))
+
     def probes(self, queries: Vectors) -> Vectors:
         """The unit vectors that project to `queries`, which is what the index holds."""
         along = queries @ self.centre
         reach = np.sqrt(np.maximum(along**2 + 1 - self.centre @ self.centre, 0)) - along
         return np.asarray(self.centre + reach[:, None] * queries, np.float32)
+
+
+def _inverse_lengths(vectors: Vectors) -> Vectors:
+    lengths = np.sqrt(np.einsum("nd,nd->n", vectors, vectors))[:, None]
+    return np.asarray(1 / np.maximum(lengths, np.finfo(np.float32).tiny))
 
 
 def expanded(query: Vectors, nearest: Vectors) -> Vectors:
@@ -41,23 +53,27 @@ def expanded(query: Vectors, nearest: Vectors) -> Vectors:
     return unit_rows(query + weights @ nearest)
 
 
-def space_of(collection: Collection, slides: Sequence[StoredSlide], *, plain: bool) -> Space:
+def space_of(
+    collection: Collection,
+    slides: Sequence[StoredSlide],
+    *,
+    plain: bool,
+    reader: RowReader | None = None,
+) -> Space:
     """The space of a collection, given all of its `slides`."""
     if plain:
         return Space(np.zeros(collection.recipe.dim, np.float32))
-    found = cached(collection, slides, "centre-1", lambda: {"centre": _centre(collection, slides)})
-    return Space(found["centre"])
+
+    def compute() -> Arrays:
+        return {"centre": _centre(Listing(slides), reader or RowReader(collection))}
+
+    return Space(cached(collection, slides, "centre-1", compute)["centre"])
 
 
-def _centre(collection: Collection, slides: Sequence[StoredSlide]) -> Vectors:
-    starts = np.cumsum([0, *(slide.tiles for slide in slides)])
-    runs = np.arange(_SAMPLED_RUNS) * starts[-1] // _SAMPLED_RUNS
-    places = np.unique((runs[:, None] + np.arange(_RUN_TILES)) % starts[-1])
-    rows = defaultdict(list)
-    for place, at in zip(places, np.searchsorted(starts, places, "right") - 1, strict=True):
-        rows[slides[at].file].append(slides[at].first_row + place - starts[at])
-    total = np.zeros(collection.recipe.dim)
-    for file, numbers in rows.items():
-        total += unit_rows(collection.read_rows(file, np.sort(numbers)).features).sum(axis=0)
+def _centre(listing: Listing, reader: RowReader) -> Vectors:
+    total = listing.tiles.sum()
+    runs = np.arange(_SAMPLED_RUNS) * total // _SAMPLED_RUNS
+    ids = np.unique(listing.ids_at(((runs[:, None] + np.arange(_RUN_TILES)) % total).ravel()))
+    units = unit_rows(reader.vectors(listing.files, ids))
     # One more than the count, or a collection of one tile would have it at the very centre.
-    return (total / (len(places) + 1)).astype(np.float32)
+    return np.asarray(units.sum(axis=0, dtype=np.float64) / (len(ids) + 1), np.float32)

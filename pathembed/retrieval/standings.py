@@ -6,11 +6,12 @@ from typing import Literal
 import numpy as np
 
 from pathembed.arrays import Integers, Vectors
-from pathembed.retrieval.scope import Scope
 from pathembed.retrieval.space import Space
-from pathembed.store.records import StoredSlide, TileBlock
+from pathembed.store.listing import Listing, rows_of
+from pathembed.store.records import StoredSlide
 
 By = Literal["tile", "slide", "case"]
+_NOWHERE = np.iinfo(np.int64).max
 
 
 @dataclass(frozen=True)
@@ -23,67 +24,60 @@ class Match:
 
 
 class Standings:
-    """Scores blocks of rows against projected `queries`, in any order and any number of times.
+    """Scores tiles against projected `queries`, in any order and any number of times.
 
     A tile scores its cosine to the nearest query. A slide or case scores the mean, over the
     queries, of the cosine to its nearest tile. Ties go to the lower id, then the lower row.
     """
 
-    def __init__(self, space: Space, queries: Vectors, scope: Scope, by: By, k: int) -> None:
-        self.space, self.queries, self.scope, self.by, self.k = space, queries, scope, by, k
-        slides = scope.slides
-        keys = [slide.key for slide in slides]
-        self._position = np.zeros(max(keys) + 1, np.int64)
-        self._position[keys] = np.arange(len(slides))
-        # A tile's place is its number when all tiles are listed by slide id and row.
-        self._first_place = np.cumsum([0, *(slide.tiles for slide in slides)])[:-1]
-        self._row_to_place = self._first_place - [slide.first_row for slide in slides]
-        names = np.array([it.case_id if by == "case" else it.slide_id for it in slides], object)
-        self.groups: Integers = np.unique(names, return_inverse=True)[1]
+    def __init__(self, space: Space, queries: Vectors, listing: Listing, by: By, k: int) -> None:
+        self.space, self.queries, self.listing, self.by, self.k = space, queries, listing, by, k
+        self.groups: Integers = listing.cases if by == "case" else np.arange(len(listing.slides))
         """The number of each slide's case, or of the slide itself."""
-        self._nearest = np.full((self.groups.max() + 1, len(queries)), -np.inf, np.float32)
-        self._places = np.empty(0, np.int64)
-        self._scores = np.empty(0, np.float32)
+        count = 0 if by == "tile" else int(self.groups.max()) + 1
+        self._nearest = np.full((count, len(queries)), -np.inf, np.float32)
+        # The k best tiles, or the best tile of each group.
+        self._places, self._scores = np.full(count, _NOWHERE), np.full(count, -np.inf, np.float32)
 
-    def add(self, block: TileBlock) -> tuple[Integers, Vectors]:
-        """Score a block. Returns the group and the score of each of its rows in scope."""
-        block = self.scope.narrow(block)
-        cosines = self.space.project(block.tiles.features) @ self.queries.T
-        positions = self._position[block.slide_keys]
-        groups, scores = self.groups[positions], cosines.max(axis=1)
-        if self.by != "tile" and len(groups):
+    def add(self, ids: Integers, vectors: Vectors) -> Vectors:
+        """Score some tiles, and return their scores. `vectors` is overwritten."""
+        cosines = self.space.cosines(vectors, self.queries)
+        scores: Vectors = cosines.max(axis=1)
+        slides = self.listing.owners(ids)
+        places = ids - self.listing.first_ids[slides] + self.listing.first_places[slides]
+        if self.by == "tile":
+            self._keep_best_tiles(places, scores)
+        elif len(ids):
+            groups = self.groups[slides]
             starts = np.flatnonzero(np.diff(groups, prepend=-1))
             np.maximum.at(self._nearest, groups[starts], np.maximum.reduceat(cosines, starts))
-        self._keep_best(block.rows + self._row_to_place[positions], scores)
-        return groups, scores
+            self._places[groups[scores > self._scores[groups]]] = _NOWHERE
+            np.maximum.at(self._scores, groups, scores)
+            best = scores == self._scores[groups]
+            np.minimum.at(self._places, groups[best], places[best])
+        return scores
 
-    def leading_groups(self, count: int) -> Integers:
-        """The best groups so far. A query that has met none of a group's tiles is left out."""
-        means = self._nearest.mean(axis=1)
-        leaders: Integers = np.argsort(-means, kind="stable")[:count]
-        return np.compress(np.isfinite(means[leaders]), leaders)
+    def scores(self) -> Vectors:
+        """Of the best tiles so far, or of every group. An unseen group has minus infinity."""
+        return self._scores if self.by == "tile" else self._nearest.mean(axis=1)
+
+    def bar(self) -> float:
+        """The score of the last result so far."""
+        scores = self.scores()
+        return float(np.partition(scores, -self.k)[-self.k]) if len(scores) >= self.k else -np.inf
 
     def matches(self) -> list[Match]:
-        positions = self._positions(self._places)
-        scores, order = self._scores, np.arange(len(positions))
-        if self.by != "tile":
-            groups = self.groups[positions]
-            scores = self._nearest[groups].mean(axis=1)
-            order = np.lexsort((groups, -scores))[: self.k]
-        rows = self._places - self._row_to_place[positions]
-        slides = self.scope.slides
-        return [Match(slides[positions[at]], int(rows[at]), float(scores[at])) for at in order]
+        scores = self.scores()
+        leading = np.flatnonzero((scores >= self.bar()) & (scores > -np.inf))
+        best = leading[np.argsort(-scores[leading], kind="stable")[: self.k]]
+        ids = self.listing.ids_at(self._places[best])
+        found = zip(self.listing.owners(ids), rows_of(ids), scores[best], strict=True)
+        return [Match(self.listing.slides[at], int(row), float(score)) for at, row, score in found]
 
-    def _keep_best(self, places: Integers, scores: Vectors) -> None:
-        """Keep the k best tiles, or the best tile of every group."""
-        places = np.concatenate([self._places, places])
-        scores = np.concatenate([self._scores, scores])
+    def _keep_best_tiles(self, places: Integers, scores: Vectors) -> None:
+        hopeful = scores >= self.bar()
+        places = np.concatenate([self._places, places[hopeful]])
+        scores = np.concatenate([self._scores, scores[hopeful]])
         order = np.lexsort((places, -scores))
-        owners = places if self.by == "tile" else self.groups[self._positions(places)]
-        order = order[np.sort(np.unique(owners[order], return_index=True)[1])]
-        if self.by == "tile":
-            order = order[: self.k]
+        order = order[np.sort(np.unique(places[order], return_index=True)[1])][: self.k]
         self._places, self._scores = places[order], scores[order]
-
-    def _positions(self, places: Integers) -> Integers:
-        return np.searchsorted(self._first_place, places, side="right") - 1

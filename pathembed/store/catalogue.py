@@ -174,19 +174,16 @@ class Catalogue:
         query = "SELECT file_key, rows FROM indexed WHERE ready = ?"
         return dict(map(tuple, self._db.execute(query, (ready,))))
 
-    def mark_indexed(self, files: Iterable[StoredFile], *, ready: bool) -> None:
+    def mark_indexed(self, rows_by_key: Mapping[int, int], *, ready: bool) -> None:
+        """Record how many of each file's rows the index's table holds, or is being given."""
         self._db.executemany(
             "INSERT OR REPLACE INTO indexed VALUES (?, ?, ?)",
-            ((file.key, file.rows, ready) for file in files),
+            ((key, rows, ready) for key, rows in rows_by_key.items()),
         )
 
     def mark_pending(self, file_keys: Iterable[int]) -> None:
         """Record that the index may hold any number of these files' rows."""
         self._db.executemany("UPDATE indexed SET ready = 0 WHERE file_key = ?", zip(file_keys))
-
-    def mark_held(self, rows_by_key: Mapping[int, int]) -> None:
-        """Record that the index holds so many of each file's rows, which may be a selection."""
-        self._db.executemany("INSERT OR REPLACE INTO indexed VALUES (?, ?, 1)", rows_by_key.items())
 
     def unmark_indexed(self, file_keys: Iterable[int] | None = None) -> None:
         """Record that the index holds nothing of these files, or nothing at all."""

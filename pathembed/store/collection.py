@@ -32,7 +32,7 @@ class Layout:
         self.features_folder = self.folder / "features"
         self.pictures_folder = self.folder / "pictures"
         self.index_folder = self.folder / "index"
-        self.parts_folder = self.index_folder / "parts"
+        self.codes_folder = self.index_folder / "codes"
         self.models_folder = self.folder / "models"
         self.handover_folder = self.folder / "handover"
         self.cache_folder = self.folder / "cache"
@@ -80,19 +80,19 @@ class Collection(Layout):
     def slides(self, slide_ids: Iterable[str] | None = None) -> list[StoredSlide]:
         """All slides and patches in order of id, or the named ones in the order given."""
         with self.catalogue() as catalogue:
-            slides = catalogue.slides()
-        if slide_ids is None:
-            return slides
-        by_id = {slide.slide_id: slide for slide in slides}
-        named = {
-            name: by_id.get(name) or by_id.get(strip_slide_extension(name)) for name in slide_ids
-        }
-        if unknown := [name for name, slide in named.items() if slide is None]:
+            if slide_ids is None:
+                return catalogue.slides()
+            named = {
+                name: catalogue.slides(slide_id=name)
+                or catalogue.slides(slide_id=strip_slide_extension(name))
+                for name in slide_ids
+            }
+        if unknown := [name for name, found in named.items() if not found]:
             raise CollectionError(
                 f"{self.folder} has no slide {', '.join(map(repr, unknown))}. "
                 "`pathembed info` lists its slides."
             )
-        return list({slide.key: slide for slide in named.values() if slide}.values())
+        return list({slide.key: slide for (slide,) in named.values()}.values())
 
     def known_slides(self) -> list[SlideInfo]:
         """Every slide that has had features. Only those that still do are `StoredSlide`s."""
@@ -121,7 +121,7 @@ class Collection(Layout):
             by_file[slide.file].append(slide)
         step = max(1, _BLOCK_BYTES // (4 * self.recipe.dim))
         for file, members in by_file.items():
-            owners = slide_keys_by_row(file, members)
+            owners = _slide_keys_by_row(file, members)
             for start in range(0, file.rows, step):
                 wanted = np.flatnonzero(owners[start : start + step]) + start
                 if len(wanted):
@@ -147,7 +147,7 @@ class Collection(Layout):
             raise changed from None
 
 
-def slide_keys_by_row(file: StoredFile, slides: Iterable[StoredSlide]) -> Integers:
+def _slide_keys_by_row(file: StoredFile, slides: Iterable[StoredSlide]) -> Integers:
     """For each row of `file`, the key of its slide, or 0 if it belongs to none of `slides`."""
     keys = np.zeros(file.rows, np.int64)
     for slide in slides:

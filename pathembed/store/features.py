@@ -16,7 +16,7 @@ from pathembed.arrays import Integers, Vectors
 from pathembed.errors import CollectionError, UsageError
 from pathembed.files import file_stem, replacing
 from pathembed.store.recipe import Recipe
-from pathembed.store.records import SlideInfo, Tiles
+from pathembed.store.records import Footprints, SlideInfo, Tiles
 
 FORMAT_VERSION = 2
 PATCH_FILE_PREFIX = "@patches-"
@@ -176,10 +176,19 @@ class FeatureReader:
             file["label"].asstr()[rows] if "label" in file else None,
         )
 
-    def sizes_and_labels(self) -> tuple[Integers, Sequence[str]]:
-        """These two columns of every row, without the cost of reading its vector."""
-        file, sizes = self._file, self._file["size_px"][()]
-        return sizes, file["label"].asstr()[()] if "label" in file else [""] * len(sizes)
+    def footprints(self, rows: slice) -> Footprints:
+        file, sizes = self._file, self._file["size_px"][rows]
+        labels = file["label"].asstr()[rows] if "label" in file else [""] * len(sizes)
+        return Footprints(file["coords"][rows] if "coords" in file else None, sizes, labels)
+
+    def offsets(self) -> dict[str, int | None]:
+        """The byte at which each dataset starts, if it is numbers in one piece as we write them."""
+        types = {"features": np.float32, "coords": np.int64, "size_px": np.int64, "label": None}
+        present = {name: self._file[name] for name in types if name in self._file}
+        return {
+            name: it.id.get_offset() if it.dtype == types[name] else None
+            for name, it in present.items()
+        }
 
     def verify(self) -> None:
         if _checksum(self._file) != self._file.attrs["checksum"]:

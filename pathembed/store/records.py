@@ -1,8 +1,8 @@
 """What a collection knows about a slide, and the rows that it keeps of one."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -78,6 +78,14 @@ class Tiles:
             self.size_px[rows],
             None if self.labels is None else self.labels[rows],
         )
+
+
+class Footprints(NamedTuple):
+    """`Tiles` without the cost of reading their vectors."""
+
+    coords: Integers | None
+    size_px: Integers
+    labels: Sequence[str]
 
 
 @dataclass(frozen=True)

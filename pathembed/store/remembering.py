@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 
 from pathembed.errors import RecipeError
 from pathembed.store.collection import CATALOGUE_NAME, Collection
+from pathembed.store.listing import Listing
 from pathembed.store.records import StoredSlide
 
 T = TypeVar("T")
@@ -38,7 +39,7 @@ class UntilChanged(Generic[T]):
 class RememberingCollection(Collection):
     def __init__(self, folder: Path | str) -> None:
         super().__init__(folder)
-        self._all_slides = UntilChanged(self, self._read_slides)
+        self.listing = UntilChanged(self, self._read_listing)
 
     def require_same_recipe(self) -> None:
         if Collection(self.folder).recipe != self.recipe:
@@ -47,10 +48,10 @@ class RememberingCollection(Collection):
                 "Restart `pathembed ui`, or open a new Searcher."
             )
 
-    def _read_slides(self) -> list[StoredSlide]:
+    def _read_listing(self) -> Listing:
         slides = super().slides()
         self.require_same_recipe()
-        return slides
+        return Listing(slides)
 
     def slides(self, slide_ids: Iterable[str] | None = None) -> list[StoredSlide]:
-        return list(self._all_slides()) if slide_ids is None else super().slides(slide_ids)
+        return list(self.listing().slides) if slide_ids is None else super().slides(slide_ids)

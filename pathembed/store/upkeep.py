@@ -8,6 +8,18 @@ from typing import Literal
 
 from pathembed.errors import CollectionError, UsageError
 from pathembed.files import file_stem
+from pathembed.index.lookup import index_problem
+from pathembed.index.milvus import LEASE_WAIT_S, connected, erase, leasing, lite_table_name
+from pathembed.index.milvus_table import REPRESENTATIVES, TABLE
+from pathembed.index.placement import has_index, placement_of
+from pathembed.index.updating import (
+    check_placement,
+    erases_in_place,
+    indexed_files,
+    indexed_rows,
+    place_index,
+    update_index,
+)
 from pathembed.progress import progress_bar
 from pathembed.slides.discovery import strip_slide_extension
 from pathembed.store.collection import Collection
@@ -17,18 +29,7 @@ from pathembed.store.features import (
     reading_features,
     slide_file_name,
 )
-from pathembed.store.indexing import (
-    check_placement,
-    indexed_files,
-    indexed_rows,
-    place_index,
-    update_index,
-)
-from pathembed.store.lookup import index_problem
 from pathembed.store.metadata import some_names
-from pathembed.store.milvus import LEASE_WAIT_S, connected, erase, leasing
-from pathembed.store.milvus_table import TABLE
-from pathembed.store.placement import has_index, placement_of
 from pathembed.store.recipe import Recipe
 from pathembed.store.records import StoredSlide
 from pathembed.store.writer import writing
@@ -36,13 +37,14 @@ from pathembed.store.writer import writing
 
 @dataclass(frozen=True)
 class IndexInfo:
-    """`form` says what the index holds: whole vectors, codes, or codes of a selection of tiles.
+    """`form` says what the index holds of every tile: its whole vector, or a compact code.
 
-    `milvus` is a server's address, or None for Lite. `table` is None unless its schema is public.
-    `covered_tiles` counts the tiles of the slides that the index answers for.
+    `milvus` is a server's address, or None for Lite. `table` is None unless its schema is public;
+    beside codes, it holds each slide's representative tiles. `covered_tiles` counts the tiles of
+    the slides that the index answers for.
     """
 
-    form: Literal["none", "full", "compact", "selection"]
+    form: Literal["none", "full", "compact"]
     milvus: str | None
     table: str | None
     covered_tiles: int
@@ -72,15 +74,14 @@ def info(collection: Path | str) -> CollectionInfo:
 
 def _index_info(collection: Collection) -> IndexInfo:
     placement, files = placement_of(collection), indexed_files(collection)
-    server, covered = placement.server, sum(file.rows for file, _ in files)
+    server, covered = placement.server, sum(file.rows for file in files)
     if not files:
         return IndexInfo("none", server.uri if server else None, None, 0)
     if server:
         return IndexInfo("full", server.uri, server.table, covered)
-    if not collection.parts_folder.exists():
-        return IndexInfo("full", None, TABLE if placement.full else None, covered)
-    some = sum(rows for _, rows in files) < covered
-    return IndexInfo("selection" if some else "compact", None, None, covered)
+    if lite_table_name(collection) == REPRESENTATIVES:
+        return IndexInfo("compact", None, REPRESENTATIVES, covered)
+    return IndexInfo("full", None, TABLE if placement.full else None, covered)
 
 
 def reindex(
@@ -120,11 +121,10 @@ def remove(
             )
         had_index = unfinished == "index" or has_index(opened)
         server = placement_of(opened).server
-        # Lite keeps deleted rows in its files, so the index goes first and is built anew.
         with leasing(opened, "remove", wait_s=LEASE_WAIT_S):
             with opened.catalogue(write=True) as catalogue:
                 catalogue.set_setting("erasing", "index" if had_index else "files")
-            if not server:
+            if not erases_in_place(opened):
                 erase(opened)
             _erase_damaged(opened, slide_ids)
             with opened.catalogue(write=True) as catalogue:

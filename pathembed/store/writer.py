@@ -28,7 +28,6 @@ from pathembed.store.features import (
 )
 from pathembed.store.handover import require_no_shards, take_over
 from pathembed.store.locks import holding
-from pathembed.store.milvus import LEASE_WAIT_S, erase, leasing
 from pathembed.store.recipe import Recipe
 from pathembed.store.records import SlideInfo, StoredFile, Tiles
 
@@ -87,8 +86,6 @@ def stored_recipe(folder: Path) -> Recipe | None:
 
 
 def _start_over(collection: Collection, recipe: Recipe) -> None:
-    with leasing(collection, "index", wait_s=LEASE_WAIT_S):
-        erase(collection)
     with collection.catalogue(write=True) as catalogue:
         catalogue.set_setting("recipe", recipe.to_json())
 

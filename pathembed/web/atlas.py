@@ -20,6 +20,8 @@ from pathembed.web.open_slides import OpenSlides
 
 # Each search may hold a decoded photo and a block of vectors.
 _MOST_AT_ONCE = 8
+# Somebody is waiting at the page, and would rather hear that Triton is down.
+_TRITON_PATIENCE_S = 1
 
 
 class Atlas:
@@ -34,7 +36,13 @@ class Atlas:
         device: str,
         repository: Path | str | None,
     ) -> None:
-        self.searcher = Searcher(collection, triton=triton, device=device, repository=repository)
+        self.searcher = Searcher(
+            collection,
+            triton=triton,
+            device=device,
+            repository=repository,
+            triton_patience_s=_TRITON_PATIENCE_S,
+        )
         self.collection = opened = self.searcher.collection
         slides, recipe = opened.slides(), opened.recipe
         self.label = column_name(label) if label else None

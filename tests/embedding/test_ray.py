@@ -39,7 +39,7 @@ def on_event(event, arguments):
             while hold.exists():
                 time.sleep(0.05)
 
-if "pathembed.embedding.processes" in sys.orig_argv:
+if "pathembed.processes" in sys.orig_argv:
     sys.addaudithook(on_event)
 """
 

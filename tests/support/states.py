@@ -3,8 +3,8 @@
 import numpy as np
 
 from pathembed.store.collection import Collection
-from pathembed.store.lookup import open_lookup
 from pathembed.store.upkeep import check, info
+from tests.support.indexes import proposed
 
 
 def state_of(folder):
@@ -32,11 +32,8 @@ def assert_same_vectors(folder, expected_folder, *, some=False):
 
 
 def assert_index_is_whole(folder):
-    """Milvus itself gives back every row, and no more rows than the catalogue has."""
+    """The index itself gives back every row, and no more rows than the catalogue has."""
     collection, summary = Collection(folder), info(folder)
     assert summary.indexed_tiles == summary.tiles
     assert check(folder) == []
-    query = np.ones((1, collection.recipe.dim), np.float32)
-    with open_lookup(collection) as lookup:
-        blocks = lookup.nearest(query, summary.tiles, summary.slides)
-    assert sum(len(block.rows) for block in blocks) == summary.tiles
+    assert len(proposed(collection, summary.tiles)) == summary.tiles

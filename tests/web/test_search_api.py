@@ -8,9 +8,11 @@ import psutil
 import pytest
 from PIL import Image
 
+from pathembed.repository.entry import open_entry
 from pathembed.store.collection import Collection
 from pathembed.web.uploads import LIMITS
 from tests.support.slides import tissue_texture, write_svs
+from tests.support.triton import running_triton, triton_process
 from tests.web.support import (
     ODD_ID,
     ROWS,
@@ -185,3 +187,16 @@ def test_twenty_clients_at_once_each_get_their_own_answer(example):
     with running(example.app()) as address, ThreadPoolExecutor(20) as clients:
         answers = list(clients.map(ask, wanted))
     assert answers == [(ROWS[number][0], x, y, 200) for number, x, y in wanted]
+
+
+@pytest.mark.parametrize("trouble", ["suspend", "kill"])
+def test_a_triton_that_is_down_is_reported_without_the_long_retry(example, trouble):
+    with running_triton(open_entry(example.repository / "tiny")) as server:  # noqa: SIM117
+        with example.client(triton=server.grpc_url) as client:
+            getattr(process := triton_process(server), trouble)()
+            response = client.post("/api/search", files=files(tile_of(0)))
+            if trouble == "suspend":
+                process.resume()
+                assert search(client, tile_of(0))[0]["slide_id"] == "a"
+    assert response.status_code == 503
+    assert "has not served tiny for 1 s" in response.json()["detail"]

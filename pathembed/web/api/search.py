@@ -58,7 +58,7 @@ class SearchForm(BaseModel):
 
 
 class Hit(BaseModel):
-    """A tile, or the best tile of a slide or case."""
+    """A tile, or a slide's or case's best. It has a `caveat` if a better hit may be missing."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -91,7 +91,7 @@ def search(
         where=[*form.where, *form.condition],
         **form.model_dump(include=_PASSED_ON),
     )
-    return [hit.to_json() for hit in results.hits]
+    return results.to_json()
 
 
 def _queries(form: SearchForm) -> list[QueryImage]:

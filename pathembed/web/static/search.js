@@ -63,7 +63,8 @@ async function search() {
     ]);
     if (signal.aborted) return;
     hits = found;
-    if (hits.length) show(count(hits.length, `similar ${by}`), gallery(hits, by));
+    const status = [count(hits.length, `similar ${by}`), hits[0]?.caveat].filter(Boolean);
+    if (hits.length) show(status.join(". "), gallery(hits, by));
     else show("No matches", nothingFound());
   } catch (error) {
     if (!signal.aborted) show("No results", errorState("The search failed", error, search));

@@ -24,9 +24,18 @@ class Server:
     table: str
     owner: list[str]
 
-    def belongs_to(self, collection: Collection) -> bool:
-        """A move keeps the catalogue's inode and a restored backup keeps its path."""
-        return not set(self.owner).isdisjoint(_identity(collection))
+    @property
+    def mark(self) -> str:
+        return ":".join(self.owner)
+
+    def belongs_to(self, collection: Collection, claimed_by: str | None) -> bool:
+        """A move keeps the catalogue's inode, and a restored backup keeps its path.
+
+        Both can exist at once, so the first of them to write leaves its `mark` on the table.
+        """
+        here = _identity(collection)
+        unclaimed = claimed_by in (None, self.mark, ":".join(here))
+        return unclaimed and not set(self.owner).isdisjoint(here)
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,11 @@ def remember(collection: Collection, placement: Placement) -> None:
 
 def has_index(collection: Collection) -> bool:
     return collection.index_folder.exists() or placement_of(collection).server is not None
+
+
+def is_outdated(collection: Collection) -> bool:
+    """Whether the index has parts of format version 1, which are rebuilt and never read."""
+    return (collection.index_folder / "parts").exists()
 
 
 def server_for(collection: Collection, uri: str, table: str | None = None) -> Server:

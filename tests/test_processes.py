@@ -5,8 +5,8 @@ from functools import partial
 
 import pytest
 
-from pathembed.embedding.processes import Worker, WorkerLostError
 from pathembed.errors import UsageError
+from pathembed.processes import Worker, WorkerLostError
 from pathembed.slides.tiling import Tiling
 
 

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from contextlib import closing
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,16 +15,17 @@ import pytest
 
 from pathembed.embedding.embed import embed
 from pathembed.errors import ServerError
+from pathembed.index import milvus as reaching
+from pathembed.index import parts, updating
+from pathembed.index.milvus import connected, on_server
+from pathembed.index.milvus_table import MilvusTable
+from pathembed.index.placement import TOKEN_VARIABLE, placement_of
+from pathembed.index.updating import place_index, update_index
 from pathembed.retrieval.search import search
-from pathembed.store import cells, parts
-from pathembed.store import milvus as reaching
 from pathembed.store.collection import Collection
-from pathembed.store.indexing import place_index, update_index
-from pathembed.store.lookup import open_lookup
-from pathembed.store.milvus import MilvusIndex, connected, on_server
-from pathembed.store.placement import TOKEN_VARIABLE, placement_of
 from pathembed.store.upkeep import check, info, reindex, remove
 from tests.support.collections import make_collection, random_bags
+from tests.support.indexes import proposed, watch_scans
 from tests.support.milvus import TOKEN, running_milvus
 from tests.support.models import tiny_entry
 from tests.support.searching import found, nearest, tile_box
@@ -53,9 +55,8 @@ def server(tmp_path_factory):
 def place(request, monkeypatch):
     """The value of `--milvus`."""
     if request.param == "compact":
-        monkeypatch.setattr(parts, "MOST_WHOLE_ROWS", 100)
+        monkeypatch.setattr(updating, "MOST_WHOLE_ROWS", 100)
         monkeypatch.setattr(parts, "PART_ROWS", 1200)
-        monkeypatch.setattr(cells, "CELL_ROWS", 400)
     if request.param != "server":
         return "lite"
     monkeypatch.setenv(TOKEN_VARIABLE, TOKEN)
@@ -75,19 +76,10 @@ def collection(unindexed):
     return unindexed
 
 
-def held(collection):
-    """Every row that Milvus gives back, as the feature files have it."""
-    query = np.ones((1, 16), np.float32)
-    with open_lookup(collection) as lookup:
-        blocks = lookup.nearest(query, 16_000, collection.slides())
-    return sorted(row for block in blocks for row in block.tiles.features.tolist())
-
-
 def assert_holds(collection, bags):
     rows = sorted(np.concatenate(list(bags.values())).tolist())
-    assert held(collection) == rows
-    with connected(collection) as index:
-        assert index.count() == len(rows) == info(collection.folder).indexed_tiles
+    assert proposed(collection, 16_000) == rows
+    assert (info(collection.folder).indexed_tiles, check(collection.folder)) == (len(rows), [])
 
 
 def ask(collection, **options):
@@ -101,13 +93,12 @@ def others(bags, *left_out):
 
 
 def test_searches_are_numpys_without_a_scan(collection, monkeypatch):
-    scanned, scan = [], Collection.scan
-    monkeypatch.setattr(Collection, "scan", lambda it, s: scanned.extend(s) or scan(it, s))
+    scanned = watch_scans(monkeypatch)
     query = BAGS["query"][1]
     assert ask(collection) == nearest(others(BAGS), query, 10)
     assert ask(collection, where="site=1") == nearest(others(BAGS, ODD_ID), query, 10)
     assert ask(collection, by="case") == nearest(others(BAGS), query, 10, CASES)
-    assert {slide.slide_id for slide in scanned} == {"query"}
+    assert not scanned
     assert check(collection.folder) == []
 
 
@@ -126,7 +117,7 @@ def test_an_interrupted_update_leaves_neither_gaps_nor_double_rows(unindexed, mo
         raise KeyboardInterrupt
 
     with monkeypatch.context() as killed, pytest.raises(KeyboardInterrupt):
-        killed.setattr(MilvusIndex, "flush", interrupt)
+        killed.setattr(MilvusTable, "flush", interrupt)
         update_index(unindexed)
     assert ask(unindexed) == nearest(others(BAGS), BAGS["query"][1], 10)
     update_index(unindexed)
@@ -135,16 +126,32 @@ def test_an_interrupted_update_leaves_neither_gaps_nor_double_rows(unindexed, mo
 
 
 def test_rows_that_vanish_are_noticed_and_put_back(collection, caplog):
-    with connected(collection) as index:
-        if index.compact:
-            index.drop_partition(min(index.partitions()))
-        else:
-            index.delete([collection.slides(["a"])[0].file.key])
+    if collection.codes_folder.exists():
+        min(collection.codes_folder.iterdir()).unlink()
+    else:
+        with connected(collection) as table:
+            table.delete([collection.slides(["a"])[0].file.key])
     assert "reindex" in check(collection.folder)[0]
     assert ask(collection) == nearest(others(BAGS), BAGS["query"][1], 10)
     assert "scanned instead" in caplog.text
     update_index(collection)
     assert_holds(collection, BAGS)
+
+
+@pytest.mark.parametrize("place", ["lite", "compact"], indirect=True)
+def test_an_index_from_before_a_slide_was_embedded_again_is_noticed(collection, tmp_path, caplog):
+    shutil.copytree(collection.index_folder, tmp_path / "saved")
+    remove(collection.folder, ["d"])
+    newer = random_bags({"d": 300}, seed=1)
+    newer["d"][7] = BAGS["query"][1]
+    make_collection(collection.folder, newer, index=True)
+    shutil.rmtree(collection.index_folder)
+    shutil.copytree(tmp_path / "saved", collection.index_folder)
+    assert ask(collection)[0] == ("d", 7)
+    assert "present version of d.h5" in caplog.text
+    assert "present version of d.h5" in check(collection.folder)[0]
+    update_index(collection)
+    assert_holds(collection, BAGS | newer)
 
 
 @pytest.mark.parametrize("place", ["lite", ON_SERVER], indirect=True)
@@ -197,6 +204,36 @@ def test_a_copy_never_touches_its_originals_table(collection, tmp_path):
     remove(tmp_path / "copy", ["a"])
     assert_holds(Collection(tmp_path / "copy"), others(BAGS, "a") | {"query": BAGS["query"]})
     assert_holds(moved, BAGS)
+
+
+@only_on_a_server
+@pytest.mark.parametrize("first", ["old", "atlas"])
+def test_a_moved_collection_and_a_copy_in_its_place_never_share(collection, tmp_path, first):
+    shutil.copytree(collection.folder.rename(tmp_path / "old"), tmp_path / "atlas")
+    second = Collection(tmp_path / ("atlas" if first == "old" else "old"))
+    remove(tmp_path / first, ["a"])
+    assert ask(second) == nearest(others(BAGS), BAGS["query"][1], 10)
+    remove(second.folder, ["b"])
+    assert_holds(Collection(tmp_path / first), others(BAGS, "a") | {"query": BAGS["query"]})
+    assert_holds(second, others(BAGS, "b") | {"query": BAGS["query"]})
+
+
+@only_on_a_server
+def test_an_owners_quantised_index_is_kept_and_searched(collection, place, monkeypatch):
+    from pymilvus import MilvusClient
+
+    table = placement_of(collection).server.table
+    with closing(MilvusClient(place, token=TOKEN)) as client:
+        client.flush(table)
+        client.release_collection(table)
+        client.drop_index(table, "vector")
+        quantised = {"index_type": "IVF_SQ8", "metric_type": "COSINE", "nlist": 64}
+        client.create_index(table, client.prepare_index_params("vector", **quantised))
+        update_index(collection)
+        assert client.describe_index(table, "vector")["index_type"] == "IVF_SQ8"
+    scanned = watch_scans(monkeypatch)
+    assert ask(collection) == nearest(others(BAGS), BAGS["query"][1], 10)
+    assert not scanned
 
 
 @only_on_a_server

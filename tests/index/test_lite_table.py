@@ -1,12 +1,16 @@
 import shutil
+import signal
+import threading
 
 import numpy as np
 import pytest
 
-from pathembed.store.indexing import indexed_rows, update_index
-from pathembed.store.lookup import open_lookup
-from pathembed.store.milvus import MilvusIndex, leasing
+from pathembed.index.milvus import leasing
+from pathembed.index.milvus_table import MilvusTable
+from pathembed.index.updating import indexed_rows, update_index
+from pathembed.store.upkeep import remove
 from tests.support.collections import make_collection, random_bags
+from tests.support.indexes import proposed
 
 BAGS = random_bags({"a": 150, "b": 90, "c": 40})
 QUERY = np.random.default_rng(5).normal(size=(1, 16)).astype(np.float32)
@@ -19,9 +23,7 @@ def exact_nearest(bags, count):
 
 
 def indexed_nearest(collection, count, ids=None):
-    with open_lookup(collection) as lookup:
-        blocks = lookup.nearest(QUERY, count, collection.slides(ids))
-    return sorted(row for block in blocks for row in block.tiles.features.tolist())
+    return proposed(collection, count, QUERY, ids)
 
 
 @pytest.fixture
@@ -50,7 +52,7 @@ def test_an_interrupted_update_leaves_no_double_rows(tmp_path, monkeypatch, capl
         raise KeyboardInterrupt
 
     with monkeypatch.context() as killed, pytest.raises(KeyboardInterrupt):
-        killed.setattr(MilvusIndex, "flush", interrupt)
+        killed.setattr(MilvusTable, "flush", interrupt)
         update_index(collection)
     assert indexed_rows(collection) == 0
     update_index(collection)
@@ -59,18 +61,49 @@ def test_an_interrupted_update_leaves_no_double_rows(tmp_path, monkeypatch, capl
 
 
 def test_a_reader_does_not_wait_for_a_taken_index(collection):
-    with leasing(collection, "index", wait_s=0), open_lookup(collection) as lookup:
-        assert lookup is None
+    with leasing(collection, "index", wait_s=0):
+        assert proposed(collection, 1) is None
 
 
 @pytest.mark.parametrize("damage", ["deleted", "*.parquet", "*.json"])
-def test_a_damaged_index_is_passed_over_and_rebuilt(collection, damage):
+def test_a_damaged_index_is_passed_over_and_rebuilt(collection, damage, caplog):
     if damage == "deleted":
         shutil.rmtree(collection.index_folder)
     else:
         for path in collection.index_folder.rglob(damage):
             path.write_bytes(b"torn")
-    with open_lookup(collection) as lookup:
-        assert lookup is None
+    assert proposed(collection, 1) is None
+    assert "scanned instead" in caplog.text
     update_index(collection)
     assert indexed_nearest(collection, 10) == exact_nearest(BAGS, 10)
+
+
+def test_an_emptied_collection_takes_vectors_of_another_width(collection):
+    remove(collection.folder, list(BAGS))
+    bags = random_bags({"a": 5}, dim=8)
+    collection = make_collection(collection.folder, bags, index=True)
+    assert proposed(collection, 9) == sorted(bags["a"].tolist())
+
+
+def test_ctrl_c_never_lands_inside_a_grpc_call(tmp_path, monkeypatch):
+    """There it would leave the channel unable to close, and the write lock held."""
+    from grpc import _channel
+
+    collection, deadline, interrupts = make_collection(tmp_path, BAGS), _channel._deadline, []
+
+    def interrupt(*arguments):
+        assert threading.current_thread() is not threading.main_thread()
+        interrupts.append(None)
+        if len(interrupts) == 6:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return deadline(*arguments)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+            patched.setattr(_channel, "_deadline", interrupt)
+            update_index(collection)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    update_index(collection)
+    assert indexed_nearest(collection, 500) == exact_nearest(BAGS, 500)

@@ -98,7 +98,7 @@ class Worker:
 class WorkerPool:
     """Workers for any number of threads. The one used last is used first, as it is warm."""
 
-    def __init__(self, count: int, timeout_s: float, inherit: Sequence[int] = ()) -> None:
+    def __init__(self, count: int, timeout_s: float | None, inherit: Sequence[int] = ()) -> None:
         self._timeout_s = timeout_s
         self.workers = [Worker(inherit) for _ in range(count)]
         self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()

@@ -1,0 +1,1 @@
+"""Which stored tiles lie near a vector: tables in Milvus, and codes in faiss."""

@@ -1,0 +1,158 @@
+"""Asking the index for candidates, and learning which slides it cannot answer for."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Protocol, TypeVar
+
+from pathembed.arrays import Integers, Mask, Vectors
+from pathembed.errors import BrokenIndexError, CollectionBusyError, ServerError
+from pathembed.index.compact import Faiss, PartLookup
+from pathembed.index.milvus import connected, leasing
+from pathembed.index.milvus_table import MilvusTable
+from pathembed.index.parts import Part, read_parts
+from pathembed.index.placement import has_index, is_outdated, placement_of
+from pathembed.index.tables import TableLookup, require_table_as_recorded
+from pathembed.store.collection import Collection
+from pathembed.store.listing import Listing
+from pathembed.store.rows import RowReader
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+
+class Lookup(Protocol):
+    """An open index of any kind. It only proposes tiles, which the caller scores."""
+
+    covered: Mask
+    """The listed slides that it holds in their present version. The caller scans the others."""
+
+    def nearest(self, probes: Vectors, limit: int, wanted: Mask) -> list[Integers]:
+        """For each probe, the ids of the nearest tiles of some covered slides, nearest first."""
+
+    def representatives(self) -> Iterator[tuple[Integers, Vectors]]:
+        """The ids and approximate vectors of a few typical tiles of each slide, if it has any."""
+
+
+class Index:
+    """A collection's index, for any number of threads. Codes stay in memory until `close`."""
+
+    def __init__(self, collection: Collection) -> None:
+        self.rows = RowReader(collection)
+        """Reads what the index proposes, and is told by it where each file's rows lie."""
+        self._collection = collection
+        self._faiss: Faiss | None = None
+        self._kept: tuple[Listing, PartLookup, list[BrokenIndexError]] | None = None
+        self._opening = threading.Lock()
+
+    def ask(self, listing: Listing, question: Callable[[Lookup], T]) -> T | None:
+        """The answer of `question`, or None if the feature files must be scanned instead."""
+        collection = self._collection
+        try:
+            if is_outdated(collection):
+                raise BrokenIndexError("An earlier release built this index")
+            if collection.codes_folder.exists():
+                parts, faults = self._parts(listing)
+                for fault in faults[:1]:
+                    _warn(fault, "Some feature files are")
+                return question(parts)
+            with ExitStack() as stack:
+                if not (table := self._table(stack)):
+                    return None
+                answer = question(lookup := TableLookup(collection, table, listing))
+                lookup.confirm()
+                return answer
+        except (BrokenIndexError, ServerError) as error:
+            _warn(error, "The feature files are")
+            return None
+
+    def close(self) -> None:
+        with self._opening:
+            faiss, self._faiss, self._kept = self._faiss, None, None
+        if faiss:
+            faiss.close()
+
+    def _table(self, stack: ExitStack) -> MilvusTable | None:
+        """None if there is none yet, or if Lite is taken or read-only."""
+        try:
+            if _indexed_keys(self._collection):
+                return stack.enter_context(_reading(self._collection, "search"))
+        except (CollectionBusyError, OSError) as error:
+            log.debug("Scanning the feature files: %s", error)
+        return None
+
+    def _parts(self, listing: Listing) -> tuple[PartLookup, list[BrokenIndexError]]:
+        with self._opening:
+            # Every change of the index changes the catalogue, and so the listing.
+            if not (self._kept and self._kept[0] is listing):
+                self._faiss = self._faiss or Faiss()
+                lookup, faults = self._load(listing, self._faiss)
+                if faults:  # The indexer may have replaced a part just then.
+                    lookup, faults = self._load(listing, self._faiss)
+                self._kept = listing, lookup, faults
+            return self._kept[1:]
+
+    def _load(self, listing: Listing, faiss: Faiss) -> tuple[PartLookup, list[BrokenIndexError]]:
+        indexed = _indexed_keys(self._collection)
+        parts, faults = read_parts(self._collection.codes_folder)
+        unsound = faiss.load(parts)
+        parts = [part for part in parts if part.path not in unsound]
+        for write_id, address in (it for part in parts for it in part.addresses.items()):
+            self.rows.addresses.setdefault(write_id, address)
+        lookup = PartLookup(parts, listing, faiss)
+        faults += [*unsound.values(), *_lacking(listing, indexed, parts)]
+        return lookup, faults
+
+
+def _indexed_keys(collection: Collection) -> set[int]:
+    with collection.catalogue() as catalogue:
+        return {key for key, rows in catalogue.indexed_files(ready=True).items() if rows}
+
+
+def _lacking(listing: Listing, indexed: set[int], parts: list[Part]) -> list[BrokenIndexError]:
+    coded = {file for part in parts for file in part.files}
+    files = (it for key, it in listing.files.items() if key in indexed and it not in coded)
+    return [
+        BrokenIndexError(f"The index does not hold the present version of {file.name}")
+        for file in files
+    ]
+
+
+@contextmanager
+def _reading(collection: Collection, purpose: str) -> Iterator[MilvusTable]:
+    if not has_index(collection):
+        raise BrokenIndexError("The index was deleted")
+    with ExitStack() as stack:
+        if not placement_of(collection).server:
+            stack.enter_context(leasing(collection, purpose, wait_s=0))
+        yield stack.enter_context(connected(collection, create=False))
+
+
+def _warn(error: BrokenIndexError | ServerError, which: str) -> None:
+    repair = "; `pathembed reindex` repairs it" if isinstance(error, BrokenIndexError) else ""
+    log.warning("%s. %s scanned instead%s.", str(error).rstrip("."), which, repair)
+
+
+def index_problem(collection: Collection) -> str | None:
+    """Why the index cannot be used, with the fix. One in use is taken to be sound."""
+    indexed = _indexed_keys(collection)
+    if not indexed or is_outdated(collection):
+        return None
+    try:
+        with _reading(collection, "doctor") as table:
+            parts, faults = read_parts(collection.codes_folder)
+            for part in parts:
+                part.arrays()
+            if collection.codes_folder.exists():
+                faults += _lacking(Listing(collection.slides()), indexed, parts)
+            if faults:
+                raise faults[0]
+            require_table_as_recorded(collection, table, every_file=True)
+    except BrokenIndexError as error:
+        return f"{str(error).rstrip('.')}. `pathembed reindex` rebuilds it."
+    except ServerError as error:
+        return str(error)
+    except (CollectionBusyError, OSError) as error:
+        log.debug("The index is not checked: %s", error)
+    return None
