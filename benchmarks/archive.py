@@ -1,8 +1,11 @@
 """Indexing and searching millions of tiles, derived from the embeddings in a REAL collection.
 
-python benchmarks/archive.py prepare WORK REAL --slides 100 --dim 1024 [--findings 50]
+python benchmarks/archive.py prepare WORK REAL... --slides 100 --dim 1024 [--findings 50]
 python benchmarks/archive.py index WORK [--index full] [--milvus URI]
-python benchmarks/archive.py search WORK [--queries 30]
+python benchmarks/archive.py search WORK [--queries 30] [--cold]
+python benchmarks/archive.py peers WORK
+python benchmarks/archive.py whole WORK [--queries 10]
+python benchmarks/archive.py change WORK
 python benchmarks/archive.py findings WORK [--queries 30]
 
 Each step is a process of its own, so that the peak memory is that step's.
@@ -15,23 +18,36 @@ import statistics
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
+from timeit import timeit
 
+import faiss
 import h5py
 import numpy as np
 from archive_data import ORGANS, TILE_PX, Archive, organ_of, store
 
 from pathembed.arrays import unit_rows
+from pathembed.index.milvus import load_client
+from pathembed.index.parts import read_parts
+from pathembed.index.placement import TOKEN_VARIABLE
+from pathembed.index.updating import update_index
+from pathembed.retrieval.queries import stored_vectors
 from pathembed.retrieval.search import Box, Searcher
 from pathembed.retrieval.space import space_of
 from pathembed.store.collection import Collection
-from pathembed.store.placement import TOKEN_VARIABLE
-from pathembed.store.upkeep import info, reindex
+from pathembed.store.rows import RowReader
+from pathembed.store.upkeep import info, reindex, remove
 
 K = 10
 QUERIES = 100
 FINDING_TILES = 5
-KINDS = {"tiles": {}, "filtered": {"where": "grade=1"}, "by case": {"by": "case"}}
+KINDS = {
+    "tiles": {},
+    "fifth": {"where": "grade=1"},
+    "hundredth": {"where": "hundredth=1"},
+    "by case": {"by": "case"},
+}
 
 
 def prepare(options):
@@ -44,18 +60,18 @@ def prepare(options):
         for number, tile in enumerate(archive.held_out[:QUERIES])
     ]
 
-    def slides():
+    def made_up():
         yield "queries", np.array(queries + [tiles[-1] for tiles in findings]), {}
         for number in range(count):
             vectors = archive.slide(number, options.tiles, organ_of(number, count))
-            metadata = {"grade": str(number % 5)}
+            metadata = {"grade": str(number % 5), "hundredth": str(number % 100)}
             if number in hosts:
                 row = np.random.default_rng(number).integers(options.tiles - FINDING_TILES)
                 vectors[row : row + FINDING_TILES] = findings[hosts.index(number)][:-1]
                 metadata |= {"finding": str(hosts.index(number)), "finding_row": str(row)}
             yield f"s{number:05}", vectors, metadata
 
-    store(options.work, options.dim, slides())
+    store(options.work, options.dim, made_up())
     np.savez(options.work / "truth.npz", **best_of_each_slide(Collection(options.work)))
 
 
@@ -80,8 +96,8 @@ def best_of_each_slide(collection):
 
 def expected(truth, slides, query, ranking, kind):
     rows, scores = (truth[f"{ranking}_{what}"][:, query] for what in ("rows", "scores"))
-    if kind == "filtered":
-        scores = np.where([[it.metadata["grade"] == "1"] for it in slides], scores, -np.inf)
+    if step := {"fifth": 5, "hundredth": 100}.get(kind):
+        scores = np.where(np.arange(len(slides))[:, None] % step == 1, scores, -np.inf)
     if kind == "by case":
         scores = np.where(scores == scores.max(axis=1, keepdims=True), scores, -np.inf)
     best = [at for at in np.argsort(-scores, axis=None)[:K] if scores.flat[at] > -np.inf]
@@ -130,6 +146,8 @@ def search(options):
                 hits = wanted = cases = 0
                 seconds = []
                 for query in range(options.queries):
+                    if options.cold:
+                        drop_from_page_cache(options.work / "features")
                     found, took = ask(searcher, query, plain=ranking == "plain", **KINDS[kind])
                     right = expected(truth, slides, query, ranking, kind)
                     hits, wanted = hits + len(found & right), wanted + len(right)
@@ -138,29 +156,94 @@ def search(options):
                 same_cases = f" ({cases / wanted:.3f} of the cases)" if kind == "by case" else ""
                 print(
                     f"{ranking}, {kind}: recall@{K} {hits / wanted:.3f}{same_cases}, median "
-                    f"{statistics.median(seconds):.2f} s, slowest {max(seconds):.2f} s",
+                    f"{statistics.median(seconds):.3f} s, slowest {max(seconds):.3f} s",
                     flush=True,
                 )
-    if options.peers:
-        peers(options.work, truth, slides)
 
 
-def peers(work, truth, slides):
+def drop_from_page_cache(folder):
+    for path in folder.iterdir():
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def median_seconds(call, arguments):
+    return statistics.median(timeit(partial(call, it), number=1) for it in arguments)
+
+
+def peers(options):
+    """pathembed beside a NumPy scan, and beside faiss alone on the same codes."""
+    work, collection = options.work, Collection(options.work)
+    truth, slides = dict(np.load(work / "truth.npz")), cohort(collection)
     with Searcher(work) as searcher:
         found, took = ask(searcher, 0, exact=True)
+        ours = median_seconds(partial(ask, searcher), range(options.queries))
     agrees = found == expected(truth, slides, 0, "default", "tiles")
     print(f"--exact: {took:.2f} s; it {'agrees' if agrees else 'DISAGREES'} with NumPy")
-    started, best = time.perf_counter(), []
-    for slide in slides:
-        with h5py.File(work / "features" / slide.file.name) as file:
-            vectors = file["features"][()]
-        lengths = np.sqrt(np.einsum("nd,nd->n", vectors, vectors))
-        best.append(np.partition(vectors @ vectors[0] / lengths, -K)[-K:])
-    print(f"NumPy scan of the files: {time.perf_counter() - started:.2f} s")
+    queries = unit_rows(collection.read(collection.slides(["queries"])[0]).features)
+
+    def scan(query):
+        for slide in slides:
+            with h5py.File(work / "features" / slide.file.name) as file:
+                vectors = file["features"][()]
+            np.partition(vectors @ query / np.sqrt(np.einsum("nd,nd->n", vectors, vectors)), -K)
+
+    print(f"NumPy scan of the files: {median_seconds(scan, queries[:1]):.2f} s")
+    codes = [part.codes() for part in read_parts(collection.codes_folder)[0]]
+    faiss.omp_set_num_threads(1)
+    bare = median_seconds(lambda it: [c.nearest(it[None], 100, None) for c in codes], queries[:30])
+    print(f"faiss alone, on one thread: {bare:.3f} s. A whole query: {ours:.3f} s")
     command = [sys.executable, "-m", "pathembed", "search", "-c", work, "--slide", "queries"]
-    started = time.perf_counter()
-    subprocess.check_output([*command, "--region", f"0,0,{TILE_PX},{TILE_PX}"])
-    print(f"The command, from start to exit: {time.perf_counter() - started:.2f} s")
+    command += ["--region", f"0,0,{TILE_PX},{TILE_PX}"]
+    seconds = median_seconds(subprocess.check_output, [command] * 5)
+    print(f"The command, from start to exit: {seconds:.2f} s")
+
+
+def whole(options):
+    """Whole slides as queries, by case, against NumPy's mean of each query tile's best match."""
+    collection = Collection(options.work)
+    everyone = collection.slides()
+    asking = cohort(collection)[:: len(everyone) // options.queries][: options.queries]
+    centre = space_of(collection, everyone, plain=False).centre
+    tiles = np.concatenate([stored_vectors(RowReader(collection), slide, None) for slide in asking])
+    queries, means = unit_rows(unit_rows(tiles) - centre), []
+    for slide in everyone:
+        vectors = unit_rows(unit_rows(collection.read(slide).features) - centre)
+        means.append((queries @ vectors.T).max(axis=1).reshape(len(asking), -1).mean(axis=1))
+    right, seconds = 0, []
+    with Searcher(options.work) as searcher:
+        for slide, scores in zip(asking, np.transpose(means), strict=True):
+            best = [everyone[at].slide_id for at in np.argsort(-scores) if everyone[at] != slide]
+            started = time.perf_counter()
+            hits = searcher.search(slide=slide.slide_id, by="case", k=K).hits
+            seconds.append(time.perf_counter() - started)
+            right += len({hit.slide_id for hit in hits} & set(best[:K]))
+    print(
+        f"{right / K / len(asking):.3f} of the exact top {K}; the first query {seconds[0]:.2f} s, "
+        f"median {statistics.median(seconds):.2f} s"
+    )
+
+
+def change(options):
+    """Index a few more slides, one at a time. Then remove them, and one from a full part."""
+    collection = Collection(options.work)
+    first = cohort(collection)[0]
+    vectors, added = collection.read(first).features, [f"new{number}" for number in range(8)]
+    load_client()  # As `embed` does while it encodes.
+    seconds = []
+    for name in added:
+        store(options.work, vectors.shape[1], [(name, vectors[::-1], {})])
+        seconds.append(timeit(partial(update_index, collection), number=1))
+    print(
+        f"Adding a slide: median {statistics.median(seconds):.1f} s, slowest {max(seconds):.1f} s"
+    )
+    remove(options.work, added)
+    command = [sys.executable, "-m", "pathembed", "remove", "-c", options.work, first.slide_id]
+    print(
+        f"`remove`, from start to exit: {median_seconds(subprocess.check_output, [command]):.1f} s"
+    )
+    store(options.work, vectors.shape[1], [(first.slide_id, vectors, first.metadata)])
+    update_index(collection)
 
 
 def findings(options):
@@ -180,9 +263,10 @@ def findings(options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("step", choices=["prepare", "index", "search", "findings"])
+    steps = {it.__name__: it for it in (prepare, index, search, peers, whole, change, findings)}
+    parser.add_argument("step", choices=steps)
     parser.add_argument("work", type=Path, help="a folder for the made-up collection")
-    parser.add_argument("real", type=Path, nargs="?", help="a collection of real embeddings")
+    parser.add_argument("real", type=Path, nargs="*", help="collections of real embeddings")
     parser.add_argument("--slides", type=int, default=100)
     parser.add_argument("--tiles", type=int, default=10_000, help="of each slide")
     parser.add_argument("--dim", type=int, default=1024, help="the first so many real channels")
@@ -192,9 +276,9 @@ def main():
     parser.add_argument("--queries", type=int, default=30)
     parser.add_argument("--rankings", nargs="+", default=["default", "plain"])
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
-    parser.add_argument("--peers", action="store_true", help="time scans and a cold start too")
+    parser.add_argument("--cold", action="store_true", help="with no feature file in memory")
     options = parser.parse_args()
-    {it.__name__: it for it in (prepare, index, search, findings)}[options.step](options)
+    steps[options.step](options)
     peak_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     print(f"Peak memory: {peak_kib * 1024 / 1e9:.2f} GB")
 

@@ -26,9 +26,8 @@ WEIGHT = np.float32(8**-0.5)
 
 class Archive:
     def __init__(self, real, dim):
-        collection = Collection(real)
-        blocks = collection.scan(collection.slides())
-        features = np.concatenate([block.tiles.features for block in blocks])
+        """Several `real` collections of the same tiles are joined, for wider vectors."""
+        features = np.hstack([unit_rows(_all_vectors(Collection(it))) for it in real])
         if features.shape[1] < dim:
             raise SystemExit(f"{real} has vectors of {features.shape[1]}, and {dim} are needed.")
         random = np.random.default_rng(0)
@@ -69,6 +68,10 @@ class Archive:
 
     def _neighbours(self, rows, random):
         return self.real[self.nearest[rows, random.integers(NEIGHBOURS, size=len(rows))]]
+
+
+def _all_vectors(collection):
+    return np.concatenate([collection.read(slide).features for slide in collection.slides()])
 
 
 def organ_of(number, slides):
