@@ -34,7 +34,7 @@ services:
     restart: unless-stopped
 
   milvus:
-    image: milvusdb/milvus:${MILVUS_VERSION:-v2.6.9}
+    image: milvusdb/milvus:${MILVUS_VERSION:-v3.0.5}
     command: [milvus, run, standalone]
     # One container: etcd runs inside it, and segments are plain files in the volume.
     environment:
