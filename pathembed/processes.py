@@ -73,6 +73,9 @@ class Worker:
             result, error, messages = self._pipe.recv()
         except (EOFError, OSError):
             raise WorkerCrashError(f"crashed ({self._end()})") from None
+        except KeyboardInterrupt:
+            self._end()  # Or the next call would get this one's answer.
+            raise
         finally:
             self.busy_s += time.perf_counter() - started
         for name, level, text in messages:

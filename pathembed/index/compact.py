@@ -4,6 +4,7 @@ import logging
 import sys
 import threading
 import uuid
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
@@ -40,6 +41,7 @@ class Faiss:
         self._name = uuid.uuid4().hex
         self._child = WorkerPool(1, None) if FAISS_APART else None
         self._loading = threading.Lock()
+        self._forget = weakref.finalize(self, _loaded.pop, self._name, None)
 
     def run(self, job: Callable[[], T]) -> T:
         return self._child.call(job) if self._child else job()
@@ -55,7 +57,7 @@ class Faiss:
         return self.run(partial(_nearest, self._name, probes, limit, wanted))
 
     def close(self) -> None:
-        _loaded.pop(self._name, None)
+        self._forget()
         if self._child:
             self._child.close()
 
@@ -81,12 +83,13 @@ def _nearest(
 ) -> list[tuple[Vectors, Integers]]:
     from pathembed.index.codes import on_threads
 
-    loaded = _loaded.get(name, {})
+    loaded = _loaded.setdefault(name, {})
 
     def search(asked: tuple[Part, Mask | None]) -> tuple[Vectors, Integers]:
         part, rows = asked
-        # Another search may have moved on to newer parts.
-        distances, found = (loaded.get(part.path) or part.codes()).nearest(probes, limit, rows)
+        if part.path not in loaded:  # A child was restarted, or has moved on to newer parts.
+            loaded[part.path] = part.codes()
+        distances, found = loaded[part.path].nearest(probes, limit, rows)
         return distances, np.where(found < 0, -1, part.ids(found))
 
     return on_threads(search, wanted)
@@ -98,12 +101,17 @@ def update_parts(
     """Make the parts hold `files` and no others. Returns the parts."""
     uncoded, kept = {file for file in files if file.rows}, []
     found, faults = read_parts(collection.codes_folder)
-    for fault in faults:
-        log.warning("%s. It is rebuilt from the feature files.", fault)
     for part in found:
+        try:
+            part.representative_ids()  # All that an update reads of a part that it keeps.
+        except BrokenIndexError as error:
+            faults.append(error)
+            continue
         if uncoded.issuperset(part.files):
             uncoded.difference_update(part.files)
             kept.append(part)
+    for fault in faults:
+        log.warning("%s. It is rebuilt from the feature files.", fault)
     with collection.catalogue(write=True) as catalogue:
         # Searches use an outdated part until it is replaced, but `remove` must work on a full disk.
         if erasing := catalogue.setting("erasing"):
@@ -118,6 +126,10 @@ def update_parts(
                 progress(sum(file.rows for file in uncoded.intersection(group)))
     newest = {file: part.path for part in kept for file in part.files}
     kept = [part for part in kept if any(newest[file] == part.path for file in part.files)]
+    with collection.catalogue(write=True) as catalogue:
+        # Files that a writer is changing have no part now, which a search must not call damage.
+        ready = {key for key, rows in catalogue.indexed_files(ready=True).items() if rows}
+        catalogue.mark_pending(ready - {file.key for file in newest})
     _keep_only(collection, kept)
     return kept
 

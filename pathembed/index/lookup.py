@@ -43,7 +43,7 @@ class Index:
         """Reads what the index proposes, and is told by it where each file's rows lie."""
         self._collection = collection
         self._faiss: Faiss | None = None
-        self._kept: tuple[Listing, PartLookup, list[BrokenIndexError]] | None = None
+        self._kept: tuple[object, PartLookup, list[BrokenIndexError]] | None = None
         self._opening = threading.Lock()
 
     def ask(self, listing: Listing, question: Callable[[Lookup], T]) -> T | None:
@@ -84,13 +84,13 @@ class Index:
 
     def _parts(self, listing: Listing) -> tuple[PartLookup, list[BrokenIndexError]]:
         with self._opening:
-            # Every change of the index changes the catalogue, and so the listing.
-            if not (self._kept and self._kept[0] is listing):
+            state = listing, set(self._collection.codes_folder.glob("[!.]*"))
+            if not (self._kept and self._kept[0] == state):
                 self._faiss = self._faiss or Faiss()
                 lookup, faults = self._load(listing, self._faiss)
                 if faults:  # The indexer may have replaced a part just then.
                     lookup, faults = self._load(listing, self._faiss)
-                self._kept = listing, lookup, faults
+                self._kept = state, lookup, faults
             return self._kept[1:]
 
     def _load(self, listing: Listing, faiss: Faiss) -> tuple[PartLookup, list[BrokenIndexError]]:

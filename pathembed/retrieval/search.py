@@ -130,10 +130,13 @@ class Searcher:
                 lambda: space_of(collection, listing.slides, plain=plain, reader=self._index.rows),
             )
             queries = space.project(vectors)
+            caveats: list[str | None] = []
             if expand:
-                queries = np.stack([self._expanded(it, space, scope, exact) for it in queries])
+                blends = [self._expanded(it, space, scope, exact) for it in queries]
+                queries, caveats = np.stack([it for it, _ in blends]), [it for _, it in blends]
             standings = Standings(space, queries, listing, by, k)
             caveat = fill(standings, scope, self._index, exact=exact)
+            caveat = next(filter(None, [caveat, *caveats]), None)
             hits = [
                 hit_of(collection.recipe, self._index.rows, *ranked)
                 for ranked in enumerate(standings.matches(), 1)
@@ -142,12 +145,14 @@ class Searcher:
 
         return retry_if_changed(attempt)
 
-    def _expanded(self, query: Vectors, space: Space, scope: Scope, exact: bool) -> Vectors:
+    def _expanded(
+        self, query: Vectors, space: Space, scope: Scope, exact: bool
+    ) -> tuple[Vectors, str | None]:
         standings = Standings(space, query[None], scope.listing, "tile", EXPANSION_TILES)
-        fill(standings, scope, self._index, exact=exact)
+        caveat = fill(standings, scope, self._index, exact=exact)
         ids = [tile_ids(it.slide.file.key, np.array([it.row])) for it in standings.matches()]
         nearest = self._index.rows.vectors(scope.listing.files, np.sort(np.concatenate(ids)))
-        return expanded(query, space.project(nearest))
+        return expanded(query, space.project(nearest)), caveat
 
     def _from_images(
         self, images: Sequence[Image], rotations: bool

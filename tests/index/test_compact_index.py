@@ -1,9 +1,12 @@
 """Collections past Lite's limits, which are lowered here to a few thousand tiles."""
 
+import gc
 import itertools
+import os
 import shutil
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -15,7 +18,7 @@ from click.testing import CliRunner
 
 from pathembed.cli.main import main
 from pathembed.errors import UsageError
-from pathembed.index import parts, updating
+from pathembed.index import compact, parts, updating
 from pathembed.index.milvus import connected, leasing
 from pathembed.index.updating import update_index
 from pathembed.retrieval import shortlist
@@ -181,6 +184,35 @@ def test_any_damage_to_a_part_costs_a_scan_of_its_slides_and_a_warning(
     assert check(tmp_path) == []
 
 
+def test_damaged_representatives_do_not_stop_a_writer(tmp_path):
+    collection = make_collection(tmp_path, organ(0, 8), index=True)
+    for part in parts.read_parts(collection.codes_folder)[0]:
+        ids = part.representative_ids()
+        part.path.write_bytes(part.path.read_bytes().replace(ids.tobytes(), (ids + 1).tobytes()))
+    remove(tmp_path, ["o0-1"])
+    assert (info(tmp_path).indexed_tiles, check(tmp_path)) == (3500, [])
+
+
+def test_a_searcher_follows_a_part_that_is_replaced_and_frees_its_codes(
+    tmp_path, monkeypatch, caplog
+):
+    collection = make_collection(tmp_path, organ(0, 3), index=True)
+    os.utime(tmp_path / "catalogue.sqlite", (1, 1))
+    monkeypatch.setattr(shortlist, "_FLOATS_IN_A_QUICK_SCAN", 0)
+    searcher = Searcher(tmp_path)
+    searcher.search(slide="o0-0", region=tile_box(0))
+    (old,), _ = parts.read_parts(collection.codes_folder)
+    for file in old.files:
+        parts.write_part(tmp_path, [file])
+    old.path.unlink()
+    assert len(searcher.search(slide="o0-0", by="case").hits) == 2
+    assert not caplog.text
+    codes = weakref.ref(next(iter(compact._loaded[searcher._index._faiss._name].values())))
+    del searcher
+    gc.collect()
+    assert codes() is None
+
+
 def test_a_damaged_table_is_rebuilt_without_coding_again(tmp_path):
     collection = make_collection(tmp_path, organ(0, 3), index=True)
     codes = {path: path.stat().st_mtime_ns for path in collection.codes_folder.iterdir()}
@@ -201,7 +233,7 @@ def test_a_few_odd_tiles_are_found_without_a_scan(tmp_path, monkeypatch):
     assert not scanned
 
 
-def test_patches_that_share_a_file_are_filtered_replaced_and_removed(tmp_path):
+def test_patches_that_share_a_file_are_filtered_replaced_and_removed(tmp_path, caplog):
     bags = {f"p{at:04}": row[None] for at, row in enumerate(organ(0, 1, tiles=1500)["o0-0"])}
     metadata = {name: {"grade": str(at % 50)} for at, name in enumerate(bags)}
     make_collection(tmp_path, bags, metadata, kind="patch", index=True)
@@ -215,6 +247,8 @@ def test_patches_that_share_a_file_are_filtered_replaced_and_removed(tmp_path):
     bags[first] = -bags[first]
     make_collection(tmp_path, {first: bags[first]}, kind="patch")
     assert best() == [name for name, _ in answer(bags, "p0000")]
+    update_index(Collection(tmp_path))
+    assert (best(), caplog.text) == ([name for name, _ in answer(bags, "p0000")], "")
     remove(tmp_path, [second])
     del bags[second]
     assert best() == [name for name, _ in answer(bags, "p0000")]
