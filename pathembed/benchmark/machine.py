@@ -4,7 +4,6 @@ import logging
 import math
 import platform
 import tempfile
-from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -27,7 +26,6 @@ from pathembed.repository.entry import Entry, default_repository
 from pathembed.repository.parity import row_cosines
 from pathembed.repository.sessions import usable_cores
 from pathembed.serving import cuda_install, devices, tuning
-from pathembed.serving.encoder import Encoder
 from pathembed.serving.loading import Loader
 from pathembed.serving.local import FEWEST_TILES_TO_CHOOSE, loader_for, rivals_in_order
 from pathembed.serving.setups import EXACT, Setup
@@ -77,13 +75,6 @@ class BenchmarkReport:
     peer: EngineResult
 
 
-class _AsForALongJob(Model):
-    """A run of a few seconds stands for a night's, and takes the same engine."""
-
-    def open(self, check_tiles: Callable[[], Pixels | None], job_tiles: int) -> Encoder:
-        return super().open(check_tiles, max(job_tiles, FEWEST_TILES_TO_CHOOSE))
-
-
 def benchmark(
     slide: Path | str | None = None,
     *,
@@ -122,7 +113,7 @@ def benchmark(
             slide=_describe_slide(planned, made=slide is None),
             engines=engines,
             encoder_alone=alone,
-            in_process=run(_AsForALongJob(model.description, model.entry, runtime)),
+            in_process=run(model),
             through_triton=run(served) if served else None,
             peer=_time_peer(model.entry, path, planned.tiles, on, seconds),
         )
@@ -193,7 +184,9 @@ def _slide_to_features(
     jobs = [replace(job, info=replace(job.info, slide_id=str(n))) for n in range(copies or 1)]
     report, recipe = EmbedReport(), model.recipe(job.tiling)
     with _readers(model) as readers, Stopwatch() as whole:
-        for written in run_locally(jobs, model, recipe, readers, layout, report, progress=False):
+        # A run of a few seconds stands for a night's, and takes the same engine.
+        run = partial(run_locally, progress=False, stored_tiles=FEWEST_TILES_TO_CHOOSE)
+        for written in run(jobs, model, recipe, readers, layout, report):
             (layout.features_folder / written.name).unlink()
     if report.failed:
         raise SlideError(report.failed[0].reason)

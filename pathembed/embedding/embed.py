@@ -198,7 +198,8 @@ def _store(
         place_index(writer.collection, plan.milvus, plan.index_mode)
         model.keep_in(layout, repository)
         indexer = stack.enter_context(closing(Indexer(layout.folder))) if plan.index else None
-        work = select_work(found, writer.collection.known_slides(), request)
+        known = writer.collection.known_slides()
+        work = select_work(found, known, request)
         report = EmbedReport.of_selection(work)
         with writer.collection.catalogue(write=True) as catalogue:
             for move in work.moved:
@@ -220,7 +221,14 @@ def _store(
                 )
             else:
                 files = run_locally(
-                    work.jobs, model, recipe, readers, layout, report, progress=progress
+                    work.jobs,
+                    model,
+                    recipe,
+                    readers,
+                    layout,
+                    report,
+                    progress=progress,
+                    stored_tiles=sum(slide.tiles for slide in known),
                 )
             for file in stack.enter_context(closing(files)):
                 writer.register(file.name, file.header, work.metadata)

@@ -10,6 +10,7 @@ from pathembed.embedding.model_choice import Model
 from pathembed.embedding.pipeline import Pipeline
 from pathembed.embedding.readers import Readers
 from pathembed.embedding.report import EmbedReport, Progress
+from pathembed.serving.local import FEWEST_TILES_TO_CHOOSE
 from pathembed.store.collection import Layout
 from pathembed.store.features import Provenance
 from pathembed.store.recipe import Recipe
@@ -27,12 +28,16 @@ def run_locally(
     report: EmbedReport,
     *,
     progress: bool,
+    stored_tiles: int = 0,
 ) -> Generator[Written, None, None]:
     """Yield each finished feature file. Outcomes and timings go into `report`."""
     started = time.perf_counter()
     planned = readers.planned(jobs)
     first = list(islice(planned, _CHECK_JOBS))
-    encoder = model.open(lambda: readers.sample(first, CHECK_TILES), expected_tiles(jobs, first))
+    tiles = expected_tiles(jobs, first)
+    # The short rest of a large job takes its engine too, and so ends with the very same vectors.
+    tiles = max(tiles, min(tiles + stored_tiles, FEWEST_TILES_TO_CHOOSE))
+    encoder = model.open(lambda: readers.sample(first, CHECK_TILES), tiles)
     report.runtime, report.device = encoder.runtime, encoder.device
     report.precision = encoder.precision
     provenance = Provenance(recipe, encoder.runtime, encoder.precision)
