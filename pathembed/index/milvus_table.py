@@ -18,7 +18,7 @@ LONGEST_SHORTLIST = 16_384
 _FILES_IN_PARTITION = 64
 _MESSAGE_BYTES = 16 << 20
 _LONGEST_ID_BYTES = 4096
-_OWNER_PROPERTY = "pathembed.owner"
+_OWNER_PROPERTY = "pathembed_owner"
 _GRAPH = {"index_type": "HNSW", "metric_type": "COSINE", "M": 16, "efConstruction": 200}
 # For an owner's IVF index in place of ours. The server's default of 8 lists misses neighbours.
 _SEARCH = {"metric_type": "COSINE", "params": {"nprobe": 64}}
