@@ -13,8 +13,13 @@ Integers = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
 
+def row_lengths(vectors: Vectors) -> Vectors:
+    """As a column, and never zero, so that rows can be divided by it."""
+    lengths = np.sqrt(np.einsum("...d,...d->...", vectors, vectors))[..., None]
+    return np.asarray(np.maximum(lengths, np.finfo(np.float32).tiny))
+
+
 def unit_rows(vectors: Vectors) -> Vectors:
     """Scale each row to length one; a zero row stays zero."""
-    lengths = np.sqrt(np.einsum("...d,...d->...", vectors, vectors))[..., None]
-    scaled: Vectors = vectors / np.maximum(lengths, np.finfo(np.float32).tiny)
+    scaled: Vectors = vectors / row_lengths(vectors)
     return scaled

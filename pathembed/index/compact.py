@@ -2,7 +2,6 @@
 
 import logging
 import sys
-import threading
 import uuid
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -40,7 +39,6 @@ class Faiss:
     def __init__(self) -> None:
         self._name = uuid.uuid4().hex
         self._child = WorkerPool(1, None) if FAISS_APART else None
-        self._loading = threading.Lock()
         self._forget = weakref.finalize(self, _loaded.pop, self._name, None)
 
     def run(self, job: Callable[[], T]) -> T:
@@ -48,8 +46,7 @@ class Faiss:
 
     def load(self, parts: Sequence[Part]) -> dict[Path, BrokenIndexError]:
         """Keep these parts' codes and no others. Returns what is wrong with any of them."""
-        with self._loading:
-            return self.run(partial(_load, self._name, parts))
+        return self.run(partial(_load, self._name, parts))
 
     def nearest(
         self, probes: Vectors, limit: int, wanted: Sequence[tuple[Part, Mask | None]]
@@ -128,8 +125,7 @@ def update_parts(
     kept = [part for part in kept if any(newest[file] == part.path for file in part.files)]
     with collection.catalogue(write=True) as catalogue:
         # Files that a writer is changing have no part now, which a search must not call damage.
-        ready = {key for key, rows in catalogue.indexed_files(ready=True).items() if rows}
-        catalogue.mark_pending(ready - {file.key for file in newest})
+        catalogue.mark_pending(catalogue.keys_with_indexed_rows() - {file.key for file in newest})
     _keep_only(collection, kept)
     return kept
 
@@ -144,14 +140,14 @@ class PartLookup:
 
     def __init__(self, parts: Sequence[Part], listing: Listing, faiss: Faiss) -> None:
         self._listing, self._faiss = listing, faiss
-        self.held: set[int] = set()
+        held: set[int] = set()
         self._spans: list[tuple[Part, Integers, Integers]] = []
         self._representatives: dict[Path, tuple[Integers, NDArray[np.float16]]] = {}
         for part in parts:
-            ours = {it.key for it in part.files if listing.files.get(it.key) == it} - self.held
-            self.held |= ours
+            ours = {it.key for it in part.files if listing.files.get(it.key) == it} - held
+            held |= ours
             self._spans.append((part, *self._spans_of(part, ours)))
-        self.covered: Mask = np.isin(listing.file_keys, list(self.held))
+        self.covered: Mask = np.isin(listing.file_keys, list(held))
 
     def _spans_of(self, part: Part, file_keys: set[int]) -> tuple[Integers, Integers]:
         """The part's rows as runs: each one's slide, or -1, and each one's length."""

@@ -107,7 +107,7 @@ class Index:
 
 def _indexed_keys(collection: Collection) -> set[int]:
     with collection.catalogue() as catalogue:
-        return {key for key, rows in catalogue.indexed_files(ready=True).items() if rows}
+        return catalogue.keys_with_indexed_rows()
 
 
 def _lacking(listing: Listing, indexed: set[int], parts: list[Part]) -> list[BrokenIndexError]:

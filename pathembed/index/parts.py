@@ -127,7 +127,7 @@ def _name(header: str) -> str:
 
 
 def _checksum(array: NDArray[Any]) -> int:
-    # Ten times as fast as zlib's, and every search from the command line checks every code.
+    # libdeflate's, for speed: every search from the command line checks every code.
     shape = deflate_crc32(f"{array.dtype.str}{array.shape}".encode())
     content: Any = array.reshape(-1).view(np.uint8)
     return int(deflate_crc32(content, shape))

@@ -16,7 +16,7 @@ _GROWTH = 4
 _FEWEST_IN_TAIL = 4
 _FLOATS_AT_ONCE = 1 << 19
 _FLOATS_IN_A_QUICK_SCAN = 160_000_000
-# Opening a feature file takes as long as scoring this much of it.
+# What opening a feature file counts for, beside scoring its floats.
 _FLOATS_PER_FILE = 20_000
 _GROUPS_SCANNED_PER_RESULT = 5
 _MOST_PROBES = 16
@@ -38,8 +38,10 @@ def fill(standings: Standings, scope: Scope, index: Index, *, exact: bool) -> st
             "Thousands of tiles are almost as close as these, so a closer one may be missing. "
             "An exact search (--exact) compares them all."
         )
+    if not averages:
+        return None
     scanned, total = (len(np.unique(standings.groups[it])) for it in (to_scan, scope.wanted))
-    if not averages or scanned == total:
+    if scanned == total:
         return None
     return (
         f"Only the {scanned:,} likeliest of {total:,} {standings.by}s were compared tile by tile, "

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pathembed.arrays import Vectors, unit_rows
+from pathembed.arrays import Vectors, row_lengths, unit_rows
 from pathembed.retrieval.cache import Arrays, cached
 from pathembed.store.collection import Collection
 from pathembed.store.listing import Listing
@@ -31,20 +31,15 @@ class Space:
 
     def cosines(self, features: Vectors, queries: Vectors) -> Vectors:
         """`project(features) @ queries.T` with no copies: it overwrites `features`."""
-        features *= _inverse_lengths(features)
+        features *= 1 / row_lengths(features)
         features -= self.centre
-        return np.asarray(features @ queries.T * _inverse_lengths(features))
+        return np.asarray(features @ queries.T * (1 / row_lengths(features)))
 
     def probes(self, queries: Vectors) -> Vectors:
         """The unit vectors that project to `queries`, which is what the index holds."""
         along = queries @ self.centre
         reach = np.sqrt(np.maximum(along**2 + 1 - self.centre @ self.centre, 0)) - along
         return np.asarray(self.centre + reach[:, None] * queries, np.float32)
-
-
-def _inverse_lengths(vectors: Vectors) -> Vectors:
-    lengths = np.sqrt(np.einsum("nd,nd->n", vectors, vectors))[:, None]
-    return np.asarray(1 / np.maximum(lengths, np.finfo(np.float32).tiny))
 
 
 def expanded(query: Vectors, nearest: Vectors) -> Vectors:

@@ -174,6 +174,9 @@ class Catalogue:
         query = "SELECT file_key, rows FROM indexed WHERE ready = ?"
         return dict(map(tuple, self._db.execute(query, (ready,))))
 
+    def keys_with_indexed_rows(self) -> set[int]:
+        return {key for key, rows in self.indexed_files(ready=True).items() if rows}
+
     def mark_indexed(self, rows_by_key: Mapping[int, int], *, ready: bool) -> None:
         """Record how many of each file's rows the index's table holds, or is being given."""
         self._db.executemany(
