@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO ?= demo
 
-.PHONY: install test test-slow lint docs demo
+.PHONY: install test test-fast test-slow lint docs demo
 
 install: .venv/installed
 
@@ -17,6 +17,18 @@ install: .venv/installed
 # Two files at a time. A thread that spins while it waits would take the other file's core.
 test: install
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+
+# The quick tests, which need no servers, browsers, hub models, simulations or training runs.
+FAST := atlas formats cli/ quality/ support/ tables/ tissue/ retrieval/queries retrieval/search \
+	export/field_of_view export/repository/ serving/local \
+	slides/discovery slides/images slides/planning slides/tiling slides/tissue \
+	stats/folds stats/linear stats/metrics stats/retrieval_metrics stats/survival \
+	store/cache store/collection store/maintenance store/exchange/exchange \
+	training/comparison training/probe training/stain
+FAST_FILES := $(foreach name,$(FAST),tests/$(dir $(name))test_$(or $(notdir $(name)),*).py)
+
+test-fast: install
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile $(FAST_FILES)
 
 test-slow: install
 	$(BIN)/pytest -m 'slow and not isolated'

@@ -4,7 +4,7 @@ python benchmarks/archive.py prepare WORK REAL... --slides 100 --dim 1024 [--fin
 python benchmarks/archive.py index WORK [--index full] [--milvus URI]
 python benchmarks/archive.py search WORK [--queries 30] [--cold]
 python benchmarks/archive.py peers WORK
-python benchmarks/archive.py whole WORK [--queries 10]
+python benchmarks/archive.py whole WORK [--queries 10] [--from-milvus 64]
 python benchmarks/archive.py change WORK
 python benchmarks/archive.py findings WORK [--queries 30]
 
@@ -27,17 +27,18 @@ import h5py
 import numpy as np
 from archive_data import ORGANS, TILE_PX, Archive, organ_of, store
 
-from pathembed.arrays import unit_rows
-from pathembed.index.milvus import load_client
-from pathembed.index.parts import read_parts
-from pathembed.index.placement import TOKEN_VARIABLE
-from pathembed.index.updating import update_index
-from pathembed.retrieval.queries import stored_vectors
-from pathembed.retrieval.search import Box, Searcher
-from pathembed.retrieval.space import space_of
+from pathembed.atlas import Atlas
+from pathembed.retrieval.queries import MOST_STORED_TILES
+from pathembed.retrieval.ranking import space_of
+from pathembed.slides.geometry import Box
 from pathembed.store.collection import Collection
-from pathembed.store.rows import RowReader
-from pathembed.upkeep import info, reindex, remove
+from pathembed.store.index.compact import PartLookup
+from pathembed.store.index.milvus import TOKEN_VARIABLE, connected, load_client
+from pathembed.store.index.parts import read_parts
+from pathembed.store.index.updating import update_index
+from pathembed.store.maintenance import info, reindex
+from pathembed.store.removal import remove
+from pathembed.support.arrays import evenly, unit_rows
 
 K = 10
 QUERIES = 100
@@ -82,7 +83,7 @@ def cohort(collection):
 def best_of_each_slide(collection):
     """For both rankings, each slide's K best rows and scores for every query, by NumPy alone."""
     queries = unit_rows(collection.read(collection.slides(["queries"])[0]).features)
-    centres = {"default": space_of(collection, collection.slides(), plain=False).centre, "plain": 0}
+    centres = {"default": space_of(collection.snapshot()).centre, "plain": 0}
     truth = {f"{ranking}_{what}": [] for ranking in centres for what in ("rows", "scores")}
     for slide in cohort(collection):
         vectors = unit_rows(collection.read(slide).features)
@@ -104,10 +105,10 @@ def expected(truth, slides, query, ranking, kind):
     return {(slides[at // K].slide_id, int(rows.flat[at])) for at in best}
 
 
-def ask(searcher, query, **options):
+def ask(atlas, query, **options):
     """The hits as slides and rows, and the seconds that they took."""
     started, region = time.perf_counter(), Box(query * TILE_PX, 0, TILE_PX, TILE_PX)
-    hits = searcher.search(slide="queries", region=region, k=K, **options).hits
+    hits = atlas.search(slide="queries", region=region, k=K, **options).hits
     return {(hit.slide_id, hit.x // TILE_PX) for hit in hits}, time.perf_counter() - started
 
 
@@ -139,8 +140,8 @@ def await_graph(index):
 
 def search(options):
     truth, slides = dict(np.load(options.work / "truth.npz")), cohort(Collection(options.work))
-    with Searcher(options.work) as searcher:
-        print(f"First query, which opens the index: {ask(searcher, 0)[1]:.2f} s", flush=True)
+    with Atlas(options.work) as atlas:
+        print(f"First query, which opens the index: {ask(atlas, 0)[1]:.2f} s", flush=True)
         for ranking in options.rankings:
             for kind in options.kinds:
                 hits = wanted = cases = 0
@@ -148,7 +149,7 @@ def search(options):
                 for query in range(options.queries):
                     if options.cold:
                         drop_from_page_cache(options.work / "features")
-                    found, took = ask(searcher, query, plain=ranking == "plain", **KINDS[kind])
+                    found, took = ask(atlas, query, plain=ranking == "plain", **KINDS[kind])
                     right = expected(truth, slides, query, ranking, kind)
                     hits, wanted = hits + len(found & right), wanted + len(right)
                     cases += len(dict(found).keys() & dict(right).keys())
@@ -175,9 +176,9 @@ def peers(options):
     """pathembed beside a NumPy scan, and beside faiss alone on the same codes."""
     work, collection = options.work, Collection(options.work)
     truth, slides = dict(np.load(work / "truth.npz")), cohort(collection)
-    with Searcher(work) as searcher:
-        found, took = ask(searcher, 0, exact=True)
-        ours = median_seconds(partial(ask, searcher), range(options.queries))
+    with Atlas(work) as atlas:
+        found, took = ask(atlas, 0, exact=True)
+        ours = median_seconds(partial(ask, atlas), range(options.queries))
     agrees = found == expected(truth, slides, 0, "default", "tiles")
     print(f"--exact: {took:.2f} s; it {'agrees' if agrees else 'DISAGREES'} with NumPy")
     queries = unit_rows(collection.read(collection.slides(["queries"])[0]).features)
@@ -199,23 +200,43 @@ def peers(options):
     print(f"The command, from start to exit: {seconds:.2f} s")
 
 
+def shortlist_from_milvus(collection, slide, limit):
+    """Judge slides by the representatives that Lite finds, in place of the copy of them all."""
+    tiles = unit_rows(collection.read(slide).features[evenly(slide.tiles, MOST_STORED_TILES)])
+
+    def nearest(_):
+        with connected(collection, create=False) as table:
+            found = table.search(tiles, limit, slide_keys=(), excluding=False, skip=())
+        ids = np.unique(np.concatenate(found))
+        yield ids, collection.snapshot().vectors(ids)
+
+    PartLookup.representatives = nearest
+
+
 def whole(options):
     """Whole slides as queries, by case, against NumPy's mean of each query tile's best match."""
     collection = Collection(options.work)
     everyone = collection.slides()
     asking = cohort(collection)[:: len(everyone) // options.queries][: options.queries]
-    centre = space_of(collection, everyone, plain=False).centre
-    tiles = np.concatenate([stored_vectors(RowReader(collection), slide, None) for slide in asking])
+    centre = space_of(collection.snapshot()).centre
+    tiles = np.concatenate(
+        [
+            collection.read(slide).features[evenly(slide.tiles, MOST_STORED_TILES)]
+            for slide in asking
+        ]
+    )
     queries, means = unit_rows(unit_rows(tiles) - centre), []
     for slide in everyone:
         vectors = unit_rows(unit_rows(collection.read(slide).features) - centre)
         means.append((queries @ vectors.T).max(axis=1).reshape(len(asking), -1).mean(axis=1))
     right, seconds = 0, []
-    with Searcher(options.work) as searcher:
+    with Atlas(options.work) as atlas:
         for slide, scores in zip(asking, np.transpose(means), strict=True):
             best = [everyone[at].slide_id for at in np.argsort(-scores) if everyone[at] != slide]
+            if options.from_milvus:
+                shortlist_from_milvus(collection, slide, options.from_milvus)
             started = time.perf_counter()
-            hits = searcher.search(slide=slide.slide_id, by="case", k=K).hits
+            hits = atlas.search(slide=slide.slide_id, by="case", k=K).hits
             seconds.append(time.perf_counter() - started)
             right += len({hit.slide_id for hit in hits} & set(best[:K]))
     print(
@@ -252,11 +273,11 @@ def findings(options):
     hosts = [slide for slide in slides if "finding" in slide.metadata]
     hosts = hosts[:: max(1, len(hosts) // options.queries)]
     missed = missed_by_exact = 0
-    with Searcher(options.work) as searcher:
+    with Atlas(options.work) as atlas:
         for host in hosts:
             query, row = QUERIES + int(host.metadata["finding"]), int(host.metadata["finding_row"])
             planted = {(host.slide_id, row + step) for step in range(FINDING_TILES)}
-            missed += not planted & ask(searcher, query)[0]
+            missed += not planted & ask(atlas, query)[0]
             missed_by_exact += not planted & expected(truth, slides, query, "default", "tiles")
     print(f"Of {len(hosts)} findings, {missed} are missed; exact search misses {missed_by_exact}")
 
@@ -276,6 +297,7 @@ def main():
     parser.add_argument("--queries", type=int, default=30)
     parser.add_argument("--rankings", nargs="+", default=["default", "plain"])
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
+    parser.add_argument("--from-milvus", type=int, help="representatives for each query tile")
     parser.add_argument("--cold", action="store_true", help="with no feature file in memory")
     options = parser.parse_args()
     steps[options.step](options)

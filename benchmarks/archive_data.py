@@ -8,12 +8,12 @@ last two fifths of the slides come from three "new organs", which have half thei
 
 import numpy as np
 
-from pathembed.arrays import unit_rows
 from pathembed.slides.tiling import Tiling
 from pathembed.store.collection import Collection
 from pathembed.store.recipe import Recipe
 from pathembed.store.records import SlideInfo, Tiles
 from pathembed.store.writer import writing
+from pathembed.support.arrays import unit_rows
 
 TILE_PX = 224
 HELD_OUT = 400

@@ -24,11 +24,10 @@ from archive_data import Archive, organ_of, store
 from feeding import BLOCK_TILES, free_entry
 
 import pathembed
-from pathembed.slides.appearance import Appearance, appearance_of
 from pathembed.slides.focus import focus_as_read
 from pathembed.slides.geometry import Box
 from pathembed.slides.images import encode_jpeg
-from pathembed.slides.overview import read_overview
+from pathembed.slides.overview import Appearance, appearance_of, read_overview
 from pathembed.slides.planning import plan_slide
 from pathembed.slides.reading import read_tiles, split_blocks
 from pathembed.slides.slide import open_slide

@@ -13,13 +13,12 @@ from pathlib import Path
 import numpy as np
 from retrieval_photos import photograph
 
-from pathembed.repository.entry import default_repository
-from pathembed.retrieval.familiarity import Familiarity, familiarity_of, shows_nothing
+from pathembed.export.repository.entry import default_repository
+from pathembed.retrieval.novelty import NoveltyDetector, novelty_detector
 from pathembed.retrieval.queries import QueryImage, cut_image
-from pathembed.retrieval.query_vectors import QueryEncoder
+from pathembed.retrieval.query_encoding import QueryEncoder, is_blank
 from pathembed.slides.images import load_image
 from pathembed.store.collection import Collection
-from pathembed.store.rows import RowReader
 
 RANDOM = np.random.default_rng(7)
 
@@ -55,21 +54,19 @@ def main():
     parser.add_argument("--photos", type=int, default=200)
     parser.add_argument("--strangers", type=Path, nargs="*", default=[])
     options = parser.parse_args()
-    collection, listing = options.collection, options.collection.listing()
-    patches, rows = listing.slides, RowReader(collection)
-    vectors = np.concatenate([rows.vectors(listing.files, it[None]) for it in listing.first_ids])
+    collection, snapshot = options.collection, options.collection.snapshot()
+    patches = snapshot.slides
+    vectors = np.concatenate([snapshot.vectors(it[None]) for it in snapshot.first_ids])
     labels = np.array([patch.metadata[options.label] for patch in patches])
-    judges = {it: familiarity_of(collection, listing, rows, it) for it in listing.case_numbers}
+    judges = {it: novelty_detector(snapshot, it) for it in snapshot.case_numbers}
 
-    blank = np.array([shows_nothing(load_image(Path(patch.path))) for patch in patches])
+    blank = np.array([is_blank(load_image(Path(patch.path))) for patch in patches])
     known = [judges[it.case_id].knows(row[None]) for it, row in zip(patches, vectors, strict=True)]
     for label in sorted(set(labels)):
         ours = labels == label
         report(f"{label}, new patient", (known & ~blank)[ours])
-        without = Familiarity.fit(vectors[~ours], listing.cases[~ours])
-        report(
-            f"{label}, not in the atlas", (without.strangeness(vectors[ours]) <= 1) & ~blank[ours]
-        )
+        without = NoveltyDetector.fit(vectors[~ours], snapshot.cases[~ours])
+        report(f"{label}, not in the atlas", (without.novelty(vectors[ours]) <= 1) & ~blank[ours])
 
     models = default_repository()
     with closing(
@@ -88,7 +85,7 @@ def main():
             folder.name: [it for path in sorted(folder.iterdir()) for it in with_crops(path)]
             for folder in options.strangers
         }
-        judge = familiarity_of(collection, listing, rows)
+        judge = novelty_detector(snapshot)
         for name, sources in strangers.items():
             report(name, [passes(source, judge) for source in sources])
 

@@ -19,16 +19,16 @@ import numpy as np
 import onnx
 
 from pathembed.embedding.embed import embed
-from pathembed.processes import usable_cores
-from pathembed.repository.description import IR_VERSION, OPSET, ModelDescription
-from pathembed.repository.entry import publish, staging
-from pathembed.serving.batching import BatchingEncoder
+from pathembed.export.repository.description import IR_VERSION, OPSET, ModelDescription
+from pathembed.export.repository.entry import publish, staging
+from pathembed.serving.cuda import BatchingEncoder
 from pathembed.serving.engines import onnxruntime_cpu
-from pathembed.serving.launcher import launch_triton
+from pathembed.serving.triton_server.launcher import serve
 from pathembed.slides.planning import plan_slide
 from pathembed.slides.reading import read_tiles, split_blocks
 from pathembed.slides.slide import open_slide
 from pathembed.slides.tiling import SCALE_TOLERANCE, Tiling
+from pathembed.support.processes import usable_cores
 
 BLOCK_TILES = 64
 FREE_GRAPH = f"""
@@ -101,7 +101,7 @@ def embedding(slides, collection, entry, **options):
 
 def through_triton(slides, collection, entry):
     ports = {"grpc_port": 0, "http_port": 0, "metrics_port": 0}
-    with launch_triton([entry], device="cpu", **ports) as server:
+    with serve([entry], device="cpu", **ports) as server:
         print(f"Triton runs with {server.backend}.")
         return embedding(slides, collection, entry, triton=server.grpc_url)
 
@@ -122,7 +122,7 @@ def with_free_encoder(work, slides, reading):
     # The path that a GPU takes, with its copy into whole batches, over two sessions on the CPU.
     lanes = [replace(onnxruntime_cpu(entry), step=128) for _ in range(2)]
     as_on_a_gpu = BatchingEncoder(entry.description, lanes)
-    with patch("pathembed.embedding.model_choice.open_local", return_value=as_on_a_gpu):
+    with patch("pathembed.embedding.model.open_local", return_value=as_on_a_gpu):
         show("In process", embedding(slides, work / "local", entry), reading_alone=reading)
     served = through_triton(slides, work / "served", entry)
     show("Through Triton", served, reading_alone=reading)

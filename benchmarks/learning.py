@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 from archive_data import Archive, store
 
-from pathembed.arrays import unit_rows
-from pathembed.index.updating import update_index
-from pathembed.retrieval.search import Searcher
+from pathembed.atlas import Atlas
 from pathembed.store.collection import Collection
+from pathembed.store.index.updating import update_index
+from pathembed.support.arrays import unit_rows
 
 DIAGNOSES = 12
 
@@ -51,7 +51,7 @@ def main():
     if not options.work.exists():
         prepare(archive, options.work, options.slides, options.tiles)
     queries = archive.held_out[: options.queries]
-    with Searcher(options.work) as searcher:
+    with Atlas(options.work) as searcher:
         searcher.search(queries[0])
         print(f"first consult: {timed(searcher.consult, queries[0])[1]:.2f} s")
         took = timed(searcher.consult, slide="s00001", region=(0, 0, 224, 224))[1]

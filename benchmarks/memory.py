@@ -13,8 +13,8 @@ from contextlib import suppress
 
 import psutil
 
-from pathembed.export.first_use import ensure_exported
-from pathembed.repository.entry import default_repository
+from pathembed.export.encoder import ensure_exported
+from pathembed.export.repository.entry import default_repository
 
 
 def resident_bytes(process):

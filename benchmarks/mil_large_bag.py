@@ -20,9 +20,8 @@ ROWS, DIM = 100_000, 1024
 def prepare(work, distill):
     import numpy as np
 
-    from pathembed.mil.settings import Settings
     from pathembed.mil.training import train_mil
-    from pathembed.store.origin import Origin
+    from pathembed.store.recipe import Origin
     from pathembed.store.records import SlideInfo, Tiles
     from pathembed.store.writer import writing
 
@@ -39,8 +38,8 @@ def prepare(work, distill):
                     precision="fp32",
                     metadata={name: {"label": "ab"[number % 2]}},
                 )
-    settings = Settings(distill=distill, epochs=1)
-    train_mil(work / "cohort", label="label", out=work / distill, settings=settings)
+    settings = {"distill": distill, "epochs": 1}
+    train_mil(work / "cohort", label="label", out=work / distill, **settings)
 
 
 def main():

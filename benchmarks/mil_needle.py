@@ -15,9 +15,10 @@ import numpy as np
 from sklearn.metrics import average_precision_score, roc_auc_score
 
 from pathembed.mil.scorer import Scorer
-from pathembed.mil.settings import DISTILLATIONS, Settings
+from pathembed.mil.settings import DISTILLATIONS
 from pathembed.mil.training import train_mil
 from pathembed.store.collection import Collection
+from pathembed.store.means import slide_means
 from pathembed.store.records import SlideInfo, Tiles
 from pathembed.store.writer import writing
 from pathembed.tables.writing import write_csv
@@ -32,10 +33,7 @@ HAY = ("stroma", "lympho", "debris", "mucosa", "adipose")
 def make_bags(collection, random):
     """For each part, its bags by name: their vectors, and which of them are tumour."""
     patches = collection.slides()
-    vectors = {}
-    for block in collection.scan(patches):
-        vectors.update(zip(block.slide_keys.tolist(), block.tiles.features, strict=True))
-    features = np.stack([vectors[patch.key] for patch in patches])
+    features = slide_means(collection.snapshot())
     labels = np.array([patch.metadata["label"] for patch in patches])
     sources = np.array([patch.case_id for patch in patches])
     parts = {part: {} for part in PARTS}
@@ -89,9 +87,9 @@ def main():
         work = Path(scratch)
         store(parts, options.collection.recipe, work)
         for distill in options.distill:
-            settings = Settings(distill=distill, seed=options.seed)
+            settings = {"model": "dtfd", "distill": distill, "seed": options.seed}
             result = train_mil(
-                work / "bags", label="label", splits=work, out=work / distill, settings=settings
+                work / "bags", label="label", splits=work, out=work / distill, **settings
             )
             auc, precision, on_top = tile_metrics(Scorer(work / distill), parts["test"])
             (fold,) = result.folds

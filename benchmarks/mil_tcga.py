@@ -1,9 +1,8 @@
 """Import HIPT's TCGA lung bags, then cross-validate LUAD against LUSC with the defaults.
 
-python benchmarks/mil_tcga.py FOLDER [--shuffled] [--by-hospital] [--seed 0] [--keep DIR]
+python benchmarks/mil_tcga.py FOLDER [--shuffled] [--group none] [--seed 0] [--keep DIR]
 
 FOLDER holds pt_files/ and labels.csv. --shuffled deals the cases' labels out at random.
---by-hospital studies patients, with each source site of the TCGA barcodes in one fold.
 """
 
 import argparse
@@ -39,18 +38,11 @@ def shuffle_labels(source, target):
     return target
 
 
-def write_hospitals(table, target):
-    with table.open(newline="") as file:
-        cases = sorted({row["case_id"] for row in csv.DictReader(file)})
-    target.write_text("case_id,hospital\n" + "".join(f"{it},{it.split('-')[1]}\n" for it in cases))
-    return target
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--shuffled", action="store_true")
-    parser.add_argument("--by-hospital", action="store_true")
+    parser.add_argument("--group")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--keep", type=Path, help="keep the collection and the model here")
     options = parser.parse_args()
@@ -60,20 +52,20 @@ def main():
             table = shuffle_labels(table, Path(scratch, "labels.csv"))
         collection, folds = ("-c", work / "collection"), ("--seed", options.seed)
         imported, import_s = run("import", options.folder, *collection, "--metadata", table)
-        if options.by_hospital:
-            run("metadata", write_hospitals(table, Path(scratch, "hospitals.csv")), *collection)
-            folds += ("--group", "hospital", "--by", "case")
+        if options.group:
+            folds += ("--group", options.group)
         result, train_s = run(
             "mil", "train", *collection, "--label", LABEL, *folds, "--out", work / "model"
         )
     print(f"Imported {imported['embedded']} bags in {import_s:.0f} s; trained in {train_s:.0f} s.")
-    for title in ("DTFD-MIL", "baseline", "gain"):
+    for title in ("slide model", "network", "baseline", "gain"):
         scores = result.get(title, result)
         cells = (
             f"{name} {scores[name]:.3f} ({low:.3f} to {high:.3f})"
             for name, (low, high) in scores["intervals"].items()
         )
         print(f"{title}: {', '.join(cells)}")
+    print("The folds chose:", *(fold["chosen"] for fold in result["folds"]))
 
 
 if __name__ == "__main__":

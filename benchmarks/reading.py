@@ -38,7 +38,9 @@ def main():
     parser.add_argument("--slide-mpp", type=float, help="read the slide as if it had this scale")
     parser.add_argument("--scale-tolerance", type=float, default=SCALE_TOLERANCE)
     parser.add_argument("--tiles", type=int, default=1536, help="taken from the slide's middle")
+    parser.add_argument("--input-size", type=int, default=168, help="the encoder's, in px")
     options = parser.parse_args()
+    side = options.input_size
     cv2.setNumThreads(1)
 
     with (
@@ -48,7 +50,7 @@ def main():
         plan = plan_slide(slide, Tiling(options.mpp, scale_tolerance=options.scale_tolerance)).tiles
         first = max(0, (len(plan) - options.tiles) // 2)
         plan = plan[first : first + options.tiles]
-        ours, theirs = np.ones((2, BLOCK_TILES, 224, 224, 3), np.uint8)
+        ours, theirs = np.ones((2, BLOCK_TILES, side, side, 3), np.uint8)
         our_seconds = their_seconds = difference = 0
         # Taking turns block by block gives both readers the same share of a busy machine.
         for rows in split_blocks(plan, BLOCK_TILES):
@@ -58,7 +60,7 @@ def main():
             our_seconds += seconds(read_tiles, slide, block, ours[:count])
             difference += cv2.absdiff(ours[:count].ravel(), theirs[:count].ravel()).mean() * count
 
-    print(f"{len(plan)} tiles of {plan.size_px[0]} px at {slide.mpp:g} µm/px, read to 224 px")
+    print(f"{len(plan)} tiles of {plan.size_px[0]} px at {slide.mpp:g} µm/px, read to {side} px")
     print(f"OpenSlide, tile by tile: {len(plan) / their_seconds:.0f} tiles/s")
     print(f"pathembed ({slide.reader}): {len(plan) / our_seconds:.0f} tiles/s")
     print(f"Ratio: {their_seconds / our_seconds:.1f}")

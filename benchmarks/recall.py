@@ -12,11 +12,12 @@ from pathlib import Path
 import numpy as np
 from archive_data import TILE_PX, store
 
-from pathembed.arrays import unit_rows
-from pathembed.index import updating
-from pathembed.retrieval.search import Box, Searcher
-from pathembed.retrieval.space import space_of
+from pathembed.atlas import Atlas
+from pathembed.retrieval.ranking import space_of
+from pathembed.slides.geometry import Box
 from pathembed.store.collection import Collection
+from pathembed.store.index import updating
+from pathembed.support.arrays import unit_rows
 
 K = 10
 
@@ -27,9 +28,12 @@ def measure(collection, queries):
     tiles = [(slide.slide_id, row) for slide in slides for row in range(slide.tiles)]
     cases = np.array([name for name, _ in tiles])
     asked = np.random.default_rng(0).choice(len(tiles), queries, replace=False)
-    with Searcher(collection.folder) as searcher:
+    with Atlas(collection.folder) as searcher:
         for plain in (False, True):
-            seen, right = unit_rows(vectors - space_of(collection, slides, plain=plain).centre), 0
+            seen, right = (
+                unit_rows(vectors - space_of(collection.snapshot(), plain=plain).centre),
+                0,
+            )
             for query in asked:
                 name, row = tiles[query]
                 scores = np.where(cases == name, -np.inf, seen @ seen[query])

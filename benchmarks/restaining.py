@@ -9,10 +9,10 @@ import timeit
 import numpy as np
 import torch
 
-from pathembed.repository.parity import tissue_like_tiles
+from pathembed.export.repository.parity import tissue_like_tiles
 from pathembed.training.recipes import STAIN_RANGES
-from pathembed.training.restaining import Stains, draw_strengths, reconstruct
 from pathembed.training.stain import fit_stain
+from pathembed.training.views import Stains, draw_strengths, reconstruct
 
 BATCH = 128
 

@@ -11,12 +11,15 @@ from pathlib import Path
 import numpy as np
 from retrieval_photos import photograph
 
-from pathembed.arrays import unit_rows
-from pathembed.retrieval.labelled import labelled_tiles
-from pathembed.retrieval.search import Box, QueryImage, Searcher
-from pathembed.retrieval.space import EXPANSION_TILES, expanded, space_of
+from pathembed.atlas import Atlas
+from pathembed.retrieval.held_out import labelled_tiles
+from pathembed.retrieval.queries import QueryImage
+from pathembed.retrieval.ranking import EXPANSION_TILES, expanded, space_of
+from pathembed.slides.geometry import Box
 from pathembed.slides.images import load_image
 from pathembed.store.collection import Collection
+from pathembed.store.selection import select
+from pathembed.support.arrays import unit_rows
 
 
 def mean_acc(counts, labels):
@@ -36,8 +39,8 @@ def rankings(units, cases):
 
 
 def compare_rankings(collection, label, count):
-    slides = collection.slides()
-    atlas = labelled_tiles(collection, slides, label, space_of(collection, slides, plain=True))
+    snapshot = collection.snapshot()
+    atlas, _ = labelled_tiles(select(snapshot, ()), label, space_of(snapshot, plain=True))
     cases = np.unique(atlas.case_ids, return_inverse=True)[1]
     asked = np.random.default_rng(0).permutation(len(atlas))[:count]
 
@@ -68,7 +71,7 @@ def compare_photos(collection, label, count):
         "photo, cropped, --rotations": (photos, {"rotations": True}),
     }
     labels = np.array([patch.metadata[label] for patch in chosen])
-    with Searcher(collection.folder) as searcher:
+    with Atlas(collection.folder) as searcher:
         for name, (images, options) in kinds.items():
             counts = [
                 searcher.search(image, where=f"case_id!={patch.case_id}", exact=True, **options)

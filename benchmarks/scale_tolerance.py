@@ -13,15 +13,15 @@ from pathlib import Path
 import numpy as np
 from retrieval import mean_acc
 
-from pathembed.arrays import unit_rows
-from pathembed.export.first_use import ensure_exported
-from pathembed.repository.entry import default_repository
-from pathembed.repository.parity import row_cosines
+from pathembed.export.encoder import ensure_exported
+from pathembed.export.repository.entry import default_repository
+from pathembed.export.repository.parity import row_cosines
 from pathembed.serving.local import open_local
 from pathembed.slides.images import load_image, resize
 from pathembed.slides.planning import plan_slide
 from pathembed.slides.slide import open_slide
 from pathembed.slides.tiling import Tiling
+from pathembed.support.arrays import unit_rows
 
 # Of Kather's 150 px, so that there is room on both sides: 2.9% less, exact, and 2.9% more.
 SMALLER, EXACT, LARGER = 136, 140, 144

@@ -1,9 +1,10 @@
-"""Tiles a second from slide to searchable rows: pathembed against LazySlide, on the same weights.
+"""Tiles a second from slide to searchable rows: pathembed against LazySlide.
 
 python benchmarks/speed.py SLIDE [--encoder dinov2-small] [--rounds 3] [--peer-tiles N] [--int8]
 
 pathembed is timed from the command's start to its exit, with nothing remembered from an earlier
-run. LazySlide is timed without its imports and without loading the model.
+run. LazySlide is timed without its imports and without loading the model. Both get the same
+weights. With dinov2-small, pathembed is also timed with its default encoder.
 """
 
 import argparse
@@ -17,8 +18,9 @@ from importlib.metadata import version
 from pathlib import Path
 from statistics import median
 
-from pathembed.export.first_use import ensure_exported
-from pathembed.repository.entry import copy_entry, default_repository
+from pathembed.export.catalogue import DEFAULT_ENCODER
+from pathembed.export.encoder import ensure_exported
+from pathembed.export.repository.entry import copy_entry, default_repository
 
 HERE = Path(__file__).parent
 ENCODERS = ("dinov2-small", "resnet50", "resnet18")
@@ -75,28 +77,29 @@ def main():
     parser.add_argument("--peer-python", help="an environment that has LazySlide already")
     parser.add_argument("--peer-tiles", type=int, help="time LazySlide on this many, not on all")
     options = parser.parse_args()
-    entry = ensure_exported(options.encoder, default_repository())
+    names = [options.encoder, *[DEFAULT_ENCODER] * (options.encoder == "dinov2-small")]
+    entries = {name: ensure_exported(name, default_repository()) for name in names}
     peer = (options.peer_python or peer_environment(), options.slide, options.encoder)
 
     counts = sorted({0, 1, 2, os.cpu_count() // 2, os.cpu_count()})
     best = max(counts, key=lambda workers: peer_rate(*peer, workers, TRIAL_TILES))
-    ratios = {precision: [] for precision in ["fp32", "auto", *["int8"] * options.int8]}
+    precisions = ["fp32", "auto", *["int8"] * options.int8]
+    ratios = {(name, precision): [] for precision in precisions for name in names}
     for _ in range(options.rounds):
         baseline = peer_rate(*peer, best, options.peer_tiles)
-        for precision, found in ratios.items():
-            report = pathembed_report(options.slide, entry, precision)
+        for (encoder, precision), found in ratios.items():
+            report = pathembed_report(options.slide, entries[encoder], precision)
             rate = report["tiles"] / report["seconds"]
             found.append(rate / baseline)
             stages = ", ".join(f"{name} {s:.1f} s" for name, s in report["stage_seconds"].items())
             print(
-                f"pathembed {precision} ({report['runtime']} {report['precision']}): {rate:.1f} "
+                f"{encoder} {precision} ({report['runtime']} {report['precision']}): {rate:.1f} "
                 f"tiles/s over {report['tiles']}, {found[-1]:.2f} × LazySlide [{stages}]",
                 flush=True,
             )
-    for precision, found in ratios.items():
-        print(
-            f"{precision}: {median(found):.2f} × LazySlide ({min(found):.2f} to {max(found):.2f})"
-        )
+    for (encoder, precision), found in ratios.items():
+        spread = f"{min(found):.2f} to {max(found):.2f}"
+        print(f"{encoder} {precision}: {median(found):.2f} × LazySlide ({spread})")
     print(f"pathembed --help: {help_seconds():.2f} s")
 
 

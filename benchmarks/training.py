@@ -19,17 +19,16 @@ from PIL import Image
 from pathembed.embedding.embed import embed
 from pathembed.export.checkpoint import write_checkpoint
 from pathembed.export.encoder import export_encoder
+from pathembed.export.loading import load_source
 from pathembed.export.sources import resolve
-from pathembed.export.weights import load_source
 from pathembed.retrieval.evaluation import evaluate
 from pathembed.slides.images import load_image
 from pathembed.tables.reading import read_table
 from pathembed.tables.writing import write_csv
 from pathembed.training.probe import probe
-from pathembed.training.restaining import Stains, reconstruct
-from pathembed.training.settings import Settings
 from pathembed.training.stain import fit_stain, stain_sample
 from pathembed.training.train import train_encoder
+from pathembed.training.views import Stains, reconstruct
 
 RUNS = {
     "start": None,
@@ -81,15 +80,9 @@ def trained(name, options):
         write_checkpoint(run / "checkpoint.pt", start, {})
         return run / "checkpoint.pt", 0
     # All six slides are trained on, as the epoch count is fixed.
-    common = {
-        "preset": "adapt",
-        "input_px": options.size,
-        "epochs": options.epochs,
-        "validation": 0,
-    }
-    settings = Settings(**common, **RUNS[name], seed=options.seed)
-    inputs = [options.work / "atlas.csv"]
-    result = train_encoder(inputs, run, settings=settings, precision=options.precision)
+    common = {"preset": "adapt", "validation": 0, "input_px": options.size}
+    common |= {"epochs": options.epochs, "seed": options.seed, "precision": options.precision}
+    result = train_encoder(options.work / "atlas.csv", run, **common, **RUNS[name])
     with (run / "history.csv").open() as file:
         waits = [float(row["data_wait"]) for row in csv.DictReader(file)]
     return result.checkpoint, statistics.fmean(waits)
@@ -118,8 +111,8 @@ def main():
         for part in QUERIES:
             atlas, queries = folders["atlas"], folders[part]
             plain, default = (
-                evaluate(atlas, queries=queries, by="tile", plain=it).overall.mean_acc
-                for it in (True, False)
+                evaluate(atlas, queries=queries, by="tile", plain=is_plain).overall.mean_acc
+                for is_plain in (True, False)
             )
             accuracy = probe(atlas, "label", test=queries).balanced_accuracy
             print(

@@ -21,13 +21,13 @@ import cv2
 import httpx2
 import numpy as np
 
-from pathembed.export.first_use import ensure_exported
-from pathembed.index.updating import update_index
-from pathembed.repository.entry import default_repository
-from pathembed.repository.parity import tissue_like_tiles
+from pathembed.export.encoder import ensure_exported
+from pathembed.export.repository.entry import default_repository
+from pathembed.export.repository.parity import tissue_like_tiles
 from pathembed.serving.local import open_local
 from pathembed.slides.tiling import Tiling
 from pathembed.store.collection import Collection
+from pathembed.store.index.updating import update_index
 from pathembed.store.recipe import Recipe
 from pathembed.store.records import SlideInfo, Tiles
 from pathembed.store.writer import writing

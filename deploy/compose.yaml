@@ -2,8 +2,22 @@
 name: pathembed
 
 services:
+  # Triton needs compute capability 7.5 or more, and starts only if this check passes.
+  gpu-check:
+    image: &triton nvcr.io/nvidia/tritonserver:${TRITON_VERSION:-26.02}-py3
+    entrypoint: [sh, /check_gpus.sh]
+    volumes:
+      - ./check_gpus.sh:/check_gpus.sh:ro
+    deploy: &every-gpu
+      resources:
+        reservations:
+          devices:
+            - { driver: nvidia, count: all, capabilities: [gpu] }
+
   triton:
-    image: nvcr.io/nvidia/tritonserver:${TRITON_VERSION:-25.08}-py3
+    image: *triton
+    depends_on:
+      gpu-check: { condition: service_completed_successfully }
     command:
       - tritonserver
       - --model-repository=/models
@@ -22,11 +36,7 @@ services:
       - 127.0.0.1:8001:8001 # gRPC, for --triton
       - 127.0.0.1:8002:8002 # metrics
     shm_size: 1gb
-    deploy:
-      resources:
-        reservations:
-          devices:
-            - { driver: nvidia, count: all, capabilities: [gpu] }
+    deploy: *every-gpu
     healthcheck:
       test: [CMD, curl, --fail, --silent, "http://localhost:8000/v2/health/ready"]
       interval: 10s

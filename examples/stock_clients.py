@@ -16,7 +16,7 @@ from pymilvus import MilvusClient
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("image", help="a square that shows as many µm as the collection's tiles")
-parser.add_argument("--encoder", default="dinov2-small")
+parser.add_argument("--encoder", default="pathembed-small")
 parser.add_argument("--triton", default="localhost:8001")
 parser.add_argument("--milvus", default="http://localhost:19530")
 parser.add_argument("--table", default="tiles")

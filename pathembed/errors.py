@@ -1,12 +1,121 @@
-"""Errors that users can act on. Each message names the cause and, where there is one, the fix."""
+"""Errors that users can act on. Each message names the cause and, where there is one, the fix.
 
+A message that speaks of an option is a `Message`, so that the command line can spell it as
+`--slide-mpp`, Python as `slide_mpp`, and the page in words.
+"""
+
+import logging
 import re
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import astuple, dataclass
 from pathlib import Path
+from string import Formatter
+from typing import Any, Self
 
-OUT_OF_MEMORY = (
+
+@dataclass(frozen=True)
+class Option:
+    """An option by its keyword in Python, and the value to give it, if the message names one."""
+
+    name: str
+    value: str | None = None
+
+    def __str__(self) -> str:
+        if self.value is None:
+            return f"`{self.name}`"
+        is_number = self.value.replace(".", "", 1).isdigit()
+        return f"`{self.name}={self.value if is_number else repr(self.value)}`"
+
+
+Spelling = Callable[[Option], str]
+
+# The keywords whose flag is not simply their name with dashes.
+_FLAGS = {
+    "k": "-k",
+    "allowed_hosts": "--allow-host",
+    "index_mode": "--index",
+    "input_px": "--input-size",
+    "tile_px": "--tile-size",
+    "read_timeout_s": "--read-timeout",
+    "start_timeout_s": "--start-timeout",
+    "cases": "--case",
+    "covariates": "--covariate",
+}
+
+
+def as_flag(option: Option) -> str:
+    """An option as it is typed on the command line."""
+    flag = _FLAGS.get(option.name, f"--{option.name.replace('_', '-')}")
+    return flag if option.value is None else f"{flag} {option.value}"
+
+
+class Message(str):
+    """Text that knows which of its words are options. As a string, it is spelt for Python.
+
+    In the template, `{}` takes the next value, `{folds}` is an option, and `{device:cpu}` is an
+    option with its value. A value that is an `Option`, a `Message` or an error keeps its options,
+    which an f-string would lose. Users' text is always a value, and never part of the template.
+    """
+
+    parts: tuple[str | Option, ...]
+
+    def __new__(cls, template: str = "", *values: object) -> Self:
+        parts: list[str | Option] = []
+        remaining = iter(values)
+        for text, name, detail, conversion in Formatter().parse(template):
+            parts.append(text)
+            if name:
+                parts.append(Option(name, detail or None))
+            elif name is not None:
+                value = next(remaining)
+                is_plain = detail or conversion
+                shown = repr(value) if conversion else value
+                parts += [format(shown, detail or "")] if is_plain else _parts_of(value)
+        return cls.of_parts(parts)
+
+    @classmethod
+    def of_parts(cls, parts: Iterable[str | Option]) -> Self:
+        kept = tuple(filter(None, parts))
+        message = str.__new__(cls, "".join(map(str, kept)))
+        message.parts = kept
+        return message
+
+    @classmethod
+    def from_json(cls, stored: Iterable[Any]) -> Self:
+        return cls.of_parts(part if isinstance(part, str) else Option(*part) for part in stored)
+
+    def to_json(self) -> list[object]:
+        return [part if isinstance(part, str) else astuple(part) for part in self.parts]
+
+    def edited(self, edit: Callable[[str], str]) -> Self:
+        """The message with `edit` applied to the text between its options."""
+        return self.of_parts(edit(part) if isinstance(part, str) else part for part in self.parts)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.of_parts, (self.parts,)
+
+
+def _parts_of(value: object) -> tuple[str | Option, ...]:
+    if isinstance(value, PathembedError) and len(value.args) == 1:
+        value = value.args[0]
+    if isinstance(value, Message):
+        return value.parts
+    return (value if isinstance(value, Option) else str(value),)
+
+
+def spelt(text: object, spelling: Spelling) -> str:
+    """A message or an error as text, with its options in a front end's `spelling`."""
+    return "".join(part if isinstance(part, str) else spelling(part) for part in _parts_of(text))
+
+
+def logged(record: logging.LogRecord) -> str:
+    """A log record's text. `log.warning(Message(...))` keeps its options."""
+    return record.msg if isinstance(record.msg, Message) else record.getMessage()
+
+
+OUT_OF_MEMORY = Message(
     "There is too little memory. Raise the job's limit (`ulimit -v` counts address space, of "
-    "which threads take much), or use fewer --workers or a smaller encoder."
+    "which threads take much), or use fewer {workers} or a smaller encoder."
 )
 _NO_MEMORY = re.compile(
     "bad_alloc|allocate|out of memory|can't start new thread|failed to map segment|"
@@ -29,6 +138,16 @@ class Failure:
 
 class PathembedError(Exception):
     """Base of every error that the command line prints without a traceback."""
+
+    @property
+    def message(self) -> Message:
+        """Its text, which unlike `str(error)` a front end can still spell."""
+        return Message("{}", self)
+
+    @property
+    def options(self) -> list[str]:
+        """The keywords of the options that it speaks of."""
+        return [part.name for part in self.message.parts if isinstance(part, Option)]
 
 
 class UsageError(PathembedError):
@@ -92,7 +211,7 @@ class DamagedCatalogueError(CollectionError):
 
 
 class UnusableFileError(CollectionError):
-    """One feature file fails, and the rest of the collection may be sound."""
+    """One feature file cannot be used, while the rest of the collection may be intact."""
 
     write_id: str | None = None
 
@@ -107,3 +226,14 @@ class CollectionChangedError(UnusableFileError):
 
 class RecipeError(PathembedError):
     """Vectors from different models or tilings would be mixed."""
+
+
+def refuse_newer_format(
+    origin: object, version: int, newest: int, error: type[PathembedError]
+) -> None:
+    """Raise `error` if a later release wrote the file or folder `origin`."""
+    if version > newest:
+        raise error(
+            f"{origin} has format version {version}, and this release reads up to {newest}. "
+            "Upgrade pathembed."
+        )

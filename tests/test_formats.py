@@ -10,14 +10,16 @@ import h5py
 import pytest
 import torch
 
-from pathembed import map_tissue, qc, train_tissue
+from pathembed.atlas import search
 from pathembed.embedding.embed import embed
 from pathembed.errors import PathembedError
 from pathembed.export.checkpoint import load_checkpoint
 from pathembed.mil.scoring import score_slides
-from pathembed.retrieval.search import search
+from pathembed.quality.qc import qc
 from pathembed.store.collection import Collection
-from pathembed.upkeep import reindex
+from pathembed.store.maintenance import reindex
+from pathembed.tissue.mapping import map_tissue
+from pathembed.tissue.training import train_tissue
 from tests.support.slides import tissue_image, write_svs
 from tests.support.states import assert_index_is_whole, state_of
 
@@ -56,6 +58,8 @@ def test_newer_versions_are_refused_and_left_alone(expected):
         file.attrs["format_version"] = 99
     with pytest.raises(PathembedError, match="Upgrade pathembed"):
         reindex("atlas")
+    with pytest.raises(PathembedError, match="Upgrade pathembed"):
+        Collection("atlas").read("s0")
     assert Path("atlas/features/s0.h5").exists()
     with closing(sqlite3.connect("atlas/catalogue.sqlite")) as catalogue:
         catalogue.execute("PRAGMA user_version = 99")
@@ -82,5 +86,9 @@ def test_blur_boxes_failures_and_tissue_models_open_as_they_were_stored(tmp_path
     (score,) = score_slides("atlas", "classifier")
     assert score.tiles == expected["tiles"]
     assert score.probabilities["b"] == pytest.approx(expected["probability"], abs=1e-5)
-    for model in ("tissue", train_tissue("atlas", out="from-the-boxes").model):
-        assert map_tissue("atlas", model)[0].shares == expected["shares"]
+    assert map_tissue("atlas", "tissue")[0].shares == expected["shares"]
+    stored = json.loads(Path("tissue/tissue.json").read_text())["validation"]["classes"]
+    from_boxes = train_tissue("atlas", out="from-the-boxes").classes
+    assert [(it.name, it.tiles) for it in from_boxes] == [
+        (it["name"], it["tiles"]) for it in stored
+    ]

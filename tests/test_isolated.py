@@ -17,8 +17,10 @@ ROOT = Path(__file__).parents[1]
 @pytest.mark.parametrize(
     ("name", "which"),
     [
-        ("index/test_milvus_contract.py", "isolated and not slow"),
-        pytest.param("index/test_milvus_contract.py", "isolated and slow", marks=pytest.mark.slow),
+        ("store/index/test_milvus_contract.py", "isolated and not slow"),
+        pytest.param(
+            "store/index/test_milvus_contract.py", "isolated and slow", marks=pytest.mark.slow
+        ),
         ("embedding/test_ray.py", "isolated"),
     ],
 )

@@ -22,13 +22,10 @@ from tests.support.photos import through_eyepiece
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-HOW_TO = "embedding metadata annotations collections retrieval consult evaluation scoring"
-HOW_TO += " quality tissue studies exchange training"
+HOW_TO = "embedding collections quality tissue retrieval evaluation scoring training"
 # These run until they are stopped, and have tests of their own.
 SERVERS = ("serve", "ui")
-SHORTENED = {"train": ["--epochs", "1", "--input-size", "64", "--tile-size", "224"]}
-SHORTENED["train"] += ["--init", "resnet18"]
-SHORTENED |= {"mil train": ["--epochs", "2"], "stains": ["--tile-size", "224"]}
+SHORTENED = {"mil train": ["--epochs", "2"], "stains": ["--tile-size", "224"]}
 
 
 def blocks(page, language):

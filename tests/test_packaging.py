@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tomllib
 from importlib.metadata import requires
 from pathlib import Path
 
@@ -13,10 +14,19 @@ from PIL import Image
 
 import pathembed
 from pathembed import lean
+from pathembed.support.dependencies import LEFT_OUT
 from tests.support.models import tiny_entry
 from tests.support.slides import tissue_image, tissue_texture, write_svs
 
 ROOT = Path(__file__).parents[1]
+# Between them, these call every library that pathembed needs.
+LIBRARY_TESTS = [
+    *("tests/slides", "tests/tables", "tests/stats/test_folds.py", "tests/stats/test_linear.py"),
+    *("tests/export/test_loading.py", "tests/export/test_encoder.py", "tests/store/exchange"),
+    *("tests/serving/test_tuning.py", "tests/serving/test_cuda.py", "tests/web/test_access.py"),
+    *("tests/training/test_refining.py", "tests/retrieval/test_search.py", "tests/test_atlas.py"),
+    *("tests/embedding/test_real_slides.py", "tests/store/index"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -72,12 +82,12 @@ def assert_works_without_torch(python, brought, work, **variables):
 
 def test_the_lean_list_leaves_out_only_what_it_names():
     plain = [it for it in requires("pathembed") if "extra ==" not in it]
-    assert len(lean.requirements()) == len(plain) - len(lean.LEFT_OUT)
+    assert len(lean.requirements()) == len(plain) - len(LEFT_OUT)
     assert not [it for it in lean.requirements() if "gpu" in it or "torch" in it]
 
 
 def test_the_main_job_needs_none_of_the_packages_left_out(brought, tmp_path):
-    hidden = dict.fromkeys(name.replace("-", "_") for name in lean.LEFT_OUT)
+    hidden = dict.fromkeys(name.replace("-", "_") for name in LEFT_OUT)
     (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update({hidden})")
     paths = os.pathsep.join(map(str, [tmp_path, ROOT]))
     assert_works_without_torch(sys.executable, brought, tmp_path, PYTHONPATH=paths)
@@ -112,3 +122,22 @@ def test_a_lean_installation_is_whole_small_and_works(brought, tmp_path, source)
     print(f"The lean installation takes {size / 1e9:.2f} GB.")
     assert size < 1.5e9
     assert_works_without_torch(python, brought, tmp_path, PYTHONPATH="")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_the_lowest_versions_that_are_allowed_work(tmp_path):
+    wanted = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert all(">=" in requirement for requirement in wanted)
+    lowest = [requirement.replace(">=", "==", 1) for requirement in wanted]
+    for_tests = ["pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "httpx2", "lifelines"]
+    for_tests += ["playwright", "trustme"]
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "lowest"], check=True)
+    python = tmp_path / "lowest/bin/python"
+    install = [python, "-m", "pip", "install", "--quiet", "--no-compile"]
+    subprocess.run([*install, *lowest, *for_tests, ROOT], check=True)
+    run = [python, "-m", "pytest", "-n=2", "--dist=loadfile", "-p", "no:cacheprovider"]
+    # The oldest torch leaves a few more operators in a ResNet's graph, which change no vector.
+    run += ["-k", "not channels_last and not tritons_containers"]
+    environment = os.environ | {"OMP_WAIT_POLICY": "passive"}
+    subprocess.run([*run, *LIBRARY_TESTS], cwd=ROOT, env=environment, check=True)

@@ -3,9 +3,11 @@
 import ast
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import click
+import grimp
 import httpx2
 import pytest
 
@@ -98,7 +100,7 @@ def test_a_classifier_is_trained_scored_and_served_from_python(home):
     needle_cohort(home / "cohort", cases=8)
     trained = pathembed.train_mil("~/cohort", label="grade", out="~/model", folds=2, epochs=1)
     assert [len(fold.history) for fold in trained.folds] == [1, 1]
-    scores = pathembed.score_slides("~/cohort", "~/model", heatmaps="~/heatmaps")
+    scores = pathembed.score_slides("~/cohort", "~/model", by="slide", heatmaps="~/heatmaps")
     frame = scores.to_frame()
     assert frame["p_tumour"].tolist() == [it.probabilities["tumour"] for it in scores]
     evaluation = pathembed.evaluate("~/cohort", label="grade")
@@ -111,3 +113,11 @@ def test_a_classifier_is_trained_scored_and_served_from_python(home):
     assert served["probabilities"] == scores[0].probabilities
     with pytest.raises(httpx2.ConnectError):
         httpx2.get(page.url, trust_env=False)
+
+
+def test_no_modules_import_each_other():
+    """Also through others, inside functions, or only for their types."""
+    graph = grimp.build_graph("pathembed", cache_dir=None)
+    imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
+    del imports["pathembed"]
+    assert len(list(TopologicalSorter(imports).static_order())) >= len(imports) > 100

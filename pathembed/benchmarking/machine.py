@@ -1,4 +1,4 @@
-"""Each engine's parity and speed, then slide to features beside a peer-style loop."""
+"""Measuring each engine's parity and speed, then the whole pipeline beside a usual torch loop."""
 
 import logging
 import math
@@ -8,45 +8,51 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
+from itertools import product
 from pathlib import Path
 
+import numpy as np
 import psutil
+import simplejpeg
+import tifffile
 
-from pathembed import lean
-from pathembed.arrays import Pixels
-from pathembed.benchmarking.made_slide import write_slide
 from pathembed.embedding.jobs import PlannedSlide, SlideJob
-from pathembed.embedding.local_run import CHECK_TILES, run_locally
-from pathembed.embedding.model_choice import Model, Runtime, choose_model
-from pathembed.embedding.pipeline import Stopwatch
-from pathembed.embedding.readers import Readers
+from pathembed.embedding.model import Model, choose_model
+from pathembed.embedding.options import Runtime
+from pathembed.embedding.pipeline import CHECK_TILES, Stopwatch, Task, run_locally
 from pathembed.embedding.report import EmbedReport
 from pathembed.errors import (
     DeviceError,
     Failure,
+    Message,
     ModelError,
     PathembedError,
     SlideError,
     UsageError,
 )
-from pathembed.files import as_path
-from pathembed.processes import Worker, usable_cores
-from pathembed.repository.entry import Entry, default_repository
-from pathembed.repository.parity import row_cosines
+from pathembed.export.repository.entry import Entry, default_repository
+from pathembed.export.repository.parity import row_cosines, tissue_like_tiles
 from pathembed.serving import cuda_install, devices, tuning
-from pathembed.serving.loading import Loader
-from pathembed.serving.local import FEWEST_TILES_TO_CHOOSE, loader_for, rivals_in_order
-from pathembed.serving.setups import EXACT, Setup
+from pathembed.serving.devices import EXACT, Setup
+from pathembed.serving.local import FEWEST_TILES_TO_CHOOSE, candidate_groups, make_loader
+from pathembed.serving.tuning import Loader
 from pathembed.slides.discovery import Source
+from pathembed.slides.images import resize
 from pathembed.slides.tiling import TilePlan
-from pathembed.store.collection import Layout
+from pathembed.store.layout import Layout
 from pathembed.store.records import SlideInfo
-from pathembed.summaries import brief
+from pathembed.support.arrays import Pixels
+from pathembed.support.dependencies import needed_for
+from pathembed.support.files import as_path
+from pathembed.support.processes import Worker, usable_cores
+from pathembed.support.text import brief
 
-logger = logging.getLogger(__name__)
-
-_READ_TIMEOUT_S = 300
+log = logging.getLogger(__name__)
 _MOST_COPIES = 200
+_MADE_MPP = 0.2527
+_STORED_PX = 240
+_PATTERN_PX = 16 * _STORED_PX
+_PATTERNS_ACROSS = 5
 
 
 @dataclass(frozen=True)
@@ -61,7 +67,7 @@ class EngineResult:
 
 @dataclass(frozen=True)
 class SlideResult:
-    """Slide to features. `tiles_per_second` leaves out `starting_seconds`, as the peer's does."""
+    """The rate from slide to features. Like the peer's, it leaves out `starting_seconds`."""
 
     engine: str
     tiles: int
@@ -84,12 +90,8 @@ class BenchmarkReport:
     peer: EngineResult
 
     def __repr__(self) -> str:
-        return brief(
-            self,
-            "encoder",
-            engine=self.in_process.engine,
-            tiles_per_second=self.in_process.tiles_per_second,
-        )
+        run = self.in_process
+        return brief(self, "encoder", engine=run.engine, tiles_per_second=run.tiles_per_second)
 
 
 def benchmark(
@@ -107,26 +109,23 @@ def benchmark(
     Each run from the slide lasts about `seconds`, and each engine is timed for a tenth of that.
     """
     if not 0 < seconds < math.inf:
-        raise UsageError(f"--seconds must be a number above 0, not {seconds}.")
-    runtime = Runtime(device, "auto", None, None, _READ_TIMEOUT_S)
+        raise UsageError(Message("{seconds} must be a number above 0, not {}.", seconds))
+    runtime = Runtime(as_path(repository or default_repository()), device)
     runtime.require_device()
     with tempfile.TemporaryDirectory(prefix="pathembed-") as folder:
-        layout, models = (
-            Layout(Path(folder, "features")),
-            as_path(repository or default_repository()),
-        )
-        model = choose_model(encoder, runtime, None, layout, models)
+        layout = Layout(Path(folder, "features"))
+        model = choose_model(encoder, runtime, None, layout)
         assert model.entry
         served = None
         if triton:
             remote = replace(runtime, device="auto", triton=triton)
-            served = choose_model(None, remote, model.recipe(None), layout, models)
+            served = choose_model(None, remote, model.recipe(None), layout)
         path = as_path(slide).absolute() if slide else write_slide(Path(folder, "made.svs"))
         info = SlideInfo(slide_id="slide", case_id="slide", kind="slide", tiles=1, path=str(path))
-        job = SlideJob(Source("slide", path, "slide"), info, model.tiling(None, {}), slide_mpp)
-        planned, tiles = _plan(job, model)
-        engines, alone, on = _time_engines(model.entry, device, tiles, seconds / 10)
-        run = partial(_slide_to_features, planned, alone * seconds, layout)
+        source, tiling = Source("slide", path, "slide"), model.choose_tiling(None, {})
+        planned, tiles = _plan(SlideJob(source, info, tiling, slide_mpp), model)
+        engines, alone, best_device = _time_engines(model.entry, device, tiles, seconds / 10)
+        run = partial(_time_pipeline, planned, alone * seconds, layout)
         return BenchmarkReport(
             machine=_describe_machine(),
             encoder=model.description.name,
@@ -135,18 +134,13 @@ def benchmark(
             encoder_alone=alone,
             in_process=run(model),
             through_triton=run(served) if served else None,
-            peer=_time_peer(model.entry, path, planned.tiles, on, seconds),
+            peer=_time_peer(model.entry, path, planned.tiles, best_device, seconds),
         )
 
 
-def _readers(model: Model) -> closing[Readers]:
-    count = model.runtime.reader_count()
-    return closing(Readers(count, model.description.input_px, _READ_TIMEOUT_S))
-
-
 def _plan(job: SlideJob, model: Model) -> tuple[PlannedSlide, Pixels]:
-    with _readers(model) as readers:
-        (planned,) = readers.planned([job])
+    with closing(model.start_readers()) as readers:
+        (planned,) = readers.plan_jobs([job])
         if isinstance(planned, Failure):
             raise SlideError(planned.reason)
         tiles = readers.sample([planned], CHECK_TILES)
@@ -159,54 +153,59 @@ def _plan(job: SlideJob, model: Model) -> tuple[PlannedSlide, Pixels]:
 def _time_engines(
     entry: Entry, device: str, tiles: Pixels, seconds: float
 ) -> tuple[list[EngineResult], float, str]:
-    """Also the rate of the engine that `embed` will take, and its kind of device."""
+    """Every engine's result, then the rate and the device of the one that `embed` will take."""
     results: list[EngineResult] = []
     chosen: tuple[float, str] | None = None
-    with closing(loader_for(entry, device, "auto", tiles, bulk=True)) as loader:
-        ladder = rivals_in_order(loader, "auto", cpu_allowed=device[:4] != "cuda", large=True)
-        for rivals in [[EXACT]] if entry.description.precision == "int8" else ladder:
+    with closing(make_loader(entry, device, "auto", tiles, bulk=True)) as loader:
+        groups = candidate_groups(loader, "auto", cpu_allowed=device[:4] != "cuda", large=True)
+        for group in [[EXACT]] if entry.description.precision == "int8" else groups:
             # Batch sizes are compared only in the precision that will be used.
-            setups = [it for it in rivals if not (chosen and it.trial)]
-            timed = {it: _time_engine(loader, it, seconds) for it in setups}
-            results += timed.values()
-            rates = {it: r.tiles_per_second for it, r in timed.items() if r.tiles_per_second}
+            setups = [setup for setup in group if not (chosen and setup.trial)]
+            rates = {}
+            for setup in setups:
+                results.append(_time_engine(loader, setup, seconds))
+                if rate := results[-1].tiles_per_second:
+                    rates[setup] = rate
             if rates and not chosen:
                 winner = tuning.fastest(rates)
-                tuning.Record(loader, rivals).write(winner, {it.name for it in rates})
+                tuning.TimingRecord(loader, group).write(winner, {setup.name for setup in rates})
                 on = f"cuda:{loader.gpus[0].number}" if winner.device == "cuda" else "cpu"
                 chosen = rates[winner], on
     if chosen is None:
-        raise DeviceError("\n".join(f"{it.name}: {it.problem}" for it in results))
+        message = Message("No engine works.")
+        for engine in results:
+            message = Message("{}\n{}: {}", message, engine.name, engine.problem)
+        raise DeviceError(message)
     return results, *chosen
 
 
 def _time_engine(loader: Loader, setup: Setup, seconds: float) -> EngineResult:
     int8 = loader.entry.description.precision == "int8"
     name, expected = setup.name.replace("fp32", "int8") if int8 else setup.name, loader.expected
-    logger.info("Timing %s.", name)
+    log.info("Timing %s.", name)
     try:
         with closing(loader.open(setup)) as encoder:
             lowest = float(row_cosines(encoder.encode(loader.tiles), expected).min())
             rate = tuning.tiles_per_second(encoder, loader.tiles, seconds)
     except (DeviceError, ModelError) as error:
-        return EngineResult(name, problem=_without_paths(str(error), loader.entry))
+        return EngineResult(name, problem=_without_paths(error.message, loader.entry))
     return EngineResult(name, lowest, rate)
 
 
-def _slide_to_features(
+def _time_pipeline(
     planned: PlannedSlide, wanted_tiles: float, layout: Layout, model: Model
 ) -> SlideResult:
     """`embed`'s own pipeline, on a sample of the slide or on the slide several times over."""
-    logger.info("Embedding the slide%s.", " through Triton" if model.runtime.triton else "")
+    log.info("Embedding the slide%s.", " through Triton" if model.runtime.triton else "")
     job, copies = planned.job, min(_MOST_COPIES, round(wanted_tiles / len(planned.tiles)))
     if not copies:
         job = replace(job, tiling=replace(job.tiling, sample=max(CHECK_TILES, int(wanted_tiles))))
     jobs = [replace(job, info=replace(job.info, slide_id=str(n))) for n in range(copies or 1)]
-    report, recipe = EmbedReport(), model.recipe(job.tiling)
-    with _readers(model) as readers, Stopwatch() as whole:
-        # A run of a few seconds stands for a night's, and takes the same engine.
-        run = partial(run_locally, progress=False, stored_tiles=FEWEST_TILES_TO_CHOOSE)
-        for written in run(jobs, model, recipe, readers, layout, report):
+    report = EmbedReport()
+    task = Task(jobs, model, model.recipe(job.tiling), layout, report)
+    with closing(model.start_readers()) as readers, Stopwatch() as whole:
+        # However short this run is, it must take the engine of a long one.
+        for written in run_locally(task, readers, stored_tiles=FEWEST_TILES_TO_CHOOSE):
             (layout.features_folder / written.name).unlink()
     if report.failed:
         raise SlideError(report.failed[0].reason)
@@ -225,28 +224,29 @@ def _time_peer(
     entry: Entry, slide: Path, tiles: TilePlan, device: str, seconds: float
 ) -> EngineResult:
     name = f"OpenSlide, DataLoader and torch on {device}"
-    logger.info("Timing %s.", name)
+    log.info("Timing %s.", name)
     with closing(Worker()) as child:
         try:
             rate = child.call(partial(_peer_rate, entry, slide, tiles, device, seconds))
         except (PathembedError, RuntimeError) as error:
-            cause = str(error).strip().rpartition("\n")[2]
-            return EngineResult(
-                name, problem=_without_paths(cause.replace(str(slide), "the slide"), entry)
-            )
+            cause = str(error).strip().rpartition("\n")[2].replace(str(slide), "the slide")
+            return EngineResult(name, problem=_without_paths(cause, entry))
     return EngineResult(name, tiles_per_second=rate)
 
 
 def _peer_rate(entry: Entry, slide: Path, tiles: TilePlan, device: str, seconds: float) -> float:
-    with lean.needed_for("This comparison"):
+    with needed_for("This comparison"):
         from pathembed.benchmarking.peer_loop import peer_rate  # torch stays in the child.
 
     return peer_rate(entry.description, slide, tiles, device, seconds)
 
 
 def _without_paths(problem: str, entry: Entry) -> str:
-    """The report is made to be pasted in public."""
-    return problem.replace(str(entry.path), entry.description.name).replace(f"{Path.home()}/", "~/")
+    """Remove private paths, as the report is made to be pasted in public."""
+    name, home = entry.description.name, f"{Path.home()}/"
+    return Message("{}", problem).edited(
+        lambda text: text.replace(str(entry.path), name).replace(home, "~/")
+    )
 
 
 def _describe_slide(planned: PlannedSlide, *, made: bool) -> str:
@@ -272,6 +272,35 @@ def _describe_machine() -> dict[str, str]:
         try:
             cuda_install.require_support(gpu)
         except DeviceError as error:
-            text += f". {error}"
+            text = Message("{}. {}", text, error)
         facts[f"cuda:{gpu.number}"] = text
     return facts
+
+
+def write_slide(path: Path) -> Path:
+    """Make up a slide, for a user who has none: imitation tissue, stored as a 40× Aperio scan."""
+    patches = tissue_like_tiles(16, _PATTERN_PX // 16)
+    row = np.tile(np.hstack(list(patches)), (16, 1, 1))[: _PATTERN_PX // 2, : _PATTERN_PX // 2]
+    with tifffile.TiffWriter(path) as tiff:
+        for down in (1, 4, 16):
+            side = _PATTERN_PX // down
+            pattern, starts = resize(row, side, side), range(0, side, _STORED_PX)
+            stored = {
+                (y, x): simplejpeg.encode_jpeg(
+                    pattern[y : y + _STORED_PX, x : x + _STORED_PX].copy(), 75, "RGB", "420"
+                )
+                for y, x in product(starts, repeat=2)
+            }
+            corners = product([*starts] * _PATTERNS_ACROSS, repeat=2)
+            tiff.write(
+                (stored[corner] for corner in corners),
+                shape=(side * _PATTERNS_ACROSS, side * _PATTERNS_ACROSS, 3),
+                dtype=np.uint8,
+                tile=(_STORED_PX, _STORED_PX),
+                compression="jpeg",
+                photometric="ycbcr",
+                subsampling=(2, 2),
+                description=f"Aperio Image Library\nmade by pathembed|MPP = {_MADE_MPP}",
+                metadata=None,
+            )
+    return path

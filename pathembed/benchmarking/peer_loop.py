@@ -1,4 +1,4 @@
-"""Feature extraction as most tools do it: OpenSlide, a DataLoader on all cores, and torch."""
+"""Feature extraction as most tools do it: OpenSlide, a DataLoader target all cores, and torch."""
 
 import time
 from contextlib import suppress
@@ -9,12 +9,12 @@ import torch
 import transformers
 from torchvision.transforms import functional
 
+from pathembed.export.loading import load_source
 from pathembed.export.networks import PooledTransformer
+from pathembed.export.repository.description import ModelDescription
 from pathembed.export.sources import resolve_recorded
-from pathembed.export.weights import load_source
-from pathembed.processes import usable_cores
-from pathembed.repository.description import ModelDescription
 from pathembed.slides.tiling import TilePlan
+from pathembed.support.processes import usable_cores
 
 _BATCHES = {"cuda": 64, "cpu": 8}
 _PREFETCHED = 2
@@ -47,18 +47,19 @@ def peer_rate(
 
     torch gets its fused attention and, on a GPU, autocast and cuDNN's own search.
     """
-    on, cores = torch.device(device), usable_cores()
-    on_gpu = on.type == "cuda"
+    target, cores = torch.device(device), usable_cores()
+    on_gpu = target.type == "cuda"
     torch.set_num_threads(cores)
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     torch.backends.cudnn.benchmark = True
-    network = load_source(resolve_recorded(model.source, model.revision))[0].network.to(on)
+    source = resolve_recorded(model.source, model.revision)
+    network = load_source(source, may_guess=True)[0].network.to(target)
     if isinstance(network, PooledTransformer):
         with suppress(ValueError):  # It has no attention.
             network.model.set_attn_implementation("sdpa")
     loader = torch.utils.data.DataLoader(
         _Tiles(slide, plan, model),
-        _BATCHES[on.type],
+        _BATCHES[target.type],
         num_workers=cores,
         pin_memory=on_gpu,
         prefetch_factor=_PREFETCHED,
@@ -66,10 +67,10 @@ def peer_rate(
     batches = iter(loader)
 
     def one_round() -> int:
-        """A batch from each worker, as they deliver all at once."""
-        with torch.inference_mode(), torch.autocast(on.type, enabled=on_gpu):
-            vectors = (network(next(batches).to(on, non_blocking=True)) for _ in range(cores))
-            return sum(len(it.float().cpu()) for it in vectors)
+        """Encode one batch from each worker, since they all deliver at the same time."""
+        with torch.inference_mode(), torch.autocast(target.type, enabled=on_gpu):
+            vectors = (network(next(batches).to(target, non_blocking=True)) for _ in range(cores))
+            return sum(len(batch.float().cpu()) for batch in vectors)
 
     for _ in range(_PREFETCHED + 1 if on_gpu else 1):
         one_round()

@@ -7,15 +7,16 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from pathembed.cli import options
-from pathembed.cli.output import print_json, print_table, printable
+from pathembed.cli.output import format_number, print_json, print_table, printable, printable_lines
+from pathembed.errors import Message
 
 if TYPE_CHECKING:
     from pathembed.benchmarking.machine import BenchmarkReport
 
 
-@click.command()
+@click.command(short_help="Measure this machine's speed with each engine.")
 @click.argument("slide", required=False, type=options.EXISTING_PATH)
-@click.option("--encoder", help="Built-in name, exported name, hub id or folder. [dinov2-small]")
+@click.option("--encoder", help="Built-in name, exported name, hub id or folder. [pathembed-small]")
 @options.repository
 @options.device
 @click.option("--triton", metavar="URL", help="Also embed through this Triton server (gRPC).")
@@ -41,36 +42,36 @@ def benchmark(slide: Path | None, as_json: bool, **arguments: Any) -> None:
 
 def _print_report(report: "BenchmarkReport") -> None:
     for name, fact in {**report.machine, "encoder": report.encoder, "slide": report.slide}.items():
-        click.echo(printable(f"{name + ':':11}{fact}"))
+        click.echo(printable(Message("{:11}{}", f"{name}:", fact)))
     click.echo()
     print_table(
         ["encoder alone", "lowest cosine", "tiles/s"],
         [
-            (it.name, _number(it.lowest_cosine, ".5f"), _number(it.tiles_per_second, ",.1f"))
-            for it in report.engines
+            (
+                engine.name,
+                format_number(engine.lowest_cosine, ".5f", "-"),
+                format_number(engine.tiles_per_second, ",.1f", "-"),
+            )
+            for engine in report.engines
         ],
     )
     click.echo()
     peer = report.peer.tiles_per_second
     rows = [
         (
-            f"pathembed on {it.engine}",
-            f"{it.tiles_per_second:,.1f}",
-            _number(peer and it.tiles_per_second / peer, ".1f"),
-            f"{it.tiles_per_second / report.encoder_alone:.0%}",
-            it.limited_by,
-            f"{it.starting_seconds:.1f} s",
+            f"pathembed on {run.engine}",
+            f"{run.tiles_per_second:,.1f}",
+            format_number(peer and run.tiles_per_second / peer, ".1f", "-"),
+            f"{run.tiles_per_second / report.encoder_alone:.0%}",
+            run.limited_by,
+            f"{run.starting_seconds:.1f} s",
         )
-        for it in filter(None, [report.in_process, report.through_triton])
+        for run in filter(None, [report.in_process, report.through_triton])
     ]
     print_table(
         ["slide to features", "tiles/s", "× peer", "of encoder", "limited by", "start-up"],
-        [*rows, (f"peer: {report.peer.name}", _number(peer, ",.1f"), "", "", "", "")],
+        [*rows, (f"peer: {report.peer.name}", format_number(peer, ",.1f", "-"), "", "", "", "")],
     )
-    for it in [*report.engines, report.peer]:
-        if it.problem:
-            click.echo("\n" + "\n".join(map(printable, f"{it.name}: {it.problem}".splitlines())))
-
-
-def _number(value: float | None, form: str) -> str:
-    return "-" if value is None else format(value, form)
+    for engine in [*report.engines, report.peer]:
+        if engine.problem:
+            click.echo(printable_lines(Message("\n{}: {}", engine.name, engine.problem)))

@@ -8,11 +8,11 @@ import click
 
 from pathembed.cli import options
 from pathembed.cli.output import print_json, print_table, printable
+from pathembed.errors import Message
 
 if TYPE_CHECKING:
     from pathembed.embedding.report import EmbedReport
 
-POSITIVE = click.FloatRange(0, min_open=True)
 _ADVICE = {
     "starting": "loading and checking the model, which a longer run hardly notices",
     "reading": "faster storage, more cores or more --workers would help",
@@ -22,16 +22,21 @@ _ADVICE = {
 }
 
 
-@click.command()
+@click.command(short_help="Embed slides and patch images into a collection.")
 @click.argument("inputs", nargs=-1, type=options.EXISTING_PATH, metavar="INPUT...")
 @options.collection
-@click.option("--encoder", help="Built-in name, exported name, hub id or path. [dinov2-small]")
-@click.option("--mpp", type=POSITIVE, help="Scale of the tiles, in µm/px. [0.5, or the model's]")
+@click.option("--encoder", help="Built-in name, exported name, hub id or path. [pathembed-small]")
+@click.option(
+    "--mpp", type=options.POSITIVE, help="Scale of the tiles, in µm/px. [0.5, or the model's]"
+)
 @click.option("--tile-size", type=int, help="Side of a tile in px at --mpp. [the model's]")
 @click.option("--overlap", type=int, help="Pixels that neighbouring tiles share. [0]")
 @click.option("--min-tissue", type=float, help="Least share of a tile that is tissue. [0.25]")
 @click.option(
-    "--field-um", type=POSITIVE, multiple=True, help="Side of a tile in µm. Repeat for several."
+    "--field-um",
+    type=options.POSITIVE,
+    multiple=True,
+    help="Side of a tile in µm. Repeat for several.",
 )
 @click.option("--sample", type=int, metavar="N", help="Keep N random tiles per slide and field.")
 @click.option("--seed", type=int, help="Seed of --sample. [0]")
@@ -46,18 +51,16 @@ _ADVICE = {
     default=None,
     help="Leave out tiles that are out of focus. This reads each tile twice. [keep-blurred]",
 )
-@click.option("--slide-mpp", type=POSITIVE, help="µm/px of slides that state no believable scale.")
+@click.option(
+    "--slide-mpp", type=options.POSITIVE, help="µm/px of slides that state no believable scale."
+)
 @click.option(
     "--as-slides", is_flag=True, help="Tile small images, such as TMA cores, at their scale too."
 )
 @click.option("--like", type=options.FOLDER, help="Take tiles and metadata from this collection.")
-@click.option("--metadata", type=options.EXISTING_FILE, help="Table of cases and clinical columns.")
+@options.metadata
 @options.key
-@click.option(
-    "--annotations",
-    type=options.EXISTING_FOLDER,
-    help="Take only tiles inside the regions drawn in this folder's files.",
-)
+@options.annotations
 @options.repository
 @options.device
 @click.option(
@@ -85,7 +88,7 @@ _ADVICE = {
 @click.option(
     "--read-timeout",
     "read_timeout_s",
-    type=POSITIVE,
+    type=options.POSITIVE,
     default=300,
     show_default=True,
     help="Seconds before a slide whose decoder hangs is given up.",
@@ -116,7 +119,7 @@ def embed(inputs: tuple[Path, ...], no_index: bool, as_json: bool, **arguments: 
 
 def _print_summary(report: "EmbedReport", *, dry_run: bool) -> None:
     if report.planned:
-        rows = [(it.slide_id, f"{it.mpp:.4g}", it.tiles) for it in report.planned]
+        rows = [(slide.slide_id, f"{slide.mpp:.4g}", slide.tiles) for slide in report.planned]
         print_table(["slide", "µm/px", "tiles"], rows)
     click.echo(
         f"{'Would embed' if dry_run else 'Embedded'} {report.embedded:,} ({report.tiles:,} tiles), "
@@ -137,4 +140,6 @@ def _print_summary(report: "EmbedReport", *, dry_run: bool) -> None:
         click.echo(printable(f"Out of focus: {slide_id}, in {share:.0%} of its tiles"))
     for failure in report.failed:
         named = str(failure.path) in failure.reason
-        click.echo(printable(f"Failed: {'' if named else f'{failure.path}: '}{failure.reason}"))
+        click.echo(
+            printable(Message("Failed: {}{}", "" if named else f"{failure.path}: ", failure.reason))
+        )

@@ -7,12 +7,12 @@ import click
 
 from pathembed.cli import options
 from pathembed.cli.output import finish_transfer
-from pathembed.exchange.formats import FORMATS
+from pathembed.store.exchange.formats import FORMATS
 
 FORMAT = click.Choice(FORMATS, case_sensitive=False)
 
 
-@click.command()
+@click.command(short_help="Write the features out for TRIDENT, CLAM or STAMP.")
 @click.argument("folder", type=options.FOLDER)
 @options.collection
 @click.option(
@@ -22,25 +22,21 @@ FORMAT = click.Choice(FORMATS, case_sensitive=False)
     show_default=True,
     help="clam writes both h5_files/ and pt_files/.",
 )
-@click.option("--slide", "slide_ids", metavar="ID", multiple=True, help="Only these slides.")
+@options.slide_ids
 @options.as_json
-def dump(
-    folder: Path, collection: Path, format: str, slide_ids: tuple[str, ...], as_json: bool
-) -> None:
+def dump(slide_ids: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
     """Write a collection's features and metadata into FOLDER, for TRIDENT, CLAM or STAMP."""
-    from pathembed.exchange.dumping import dump_features
+    from pathembed.store.exchange.dumping import dump_features
 
-    transfer = dump_features(
-        collection, folder, format=format, slide_ids=slide_ids or None, progress=True
-    )
+    transfer = dump_features(slide_ids=slide_ids or None, progress=True, **arguments)
     finish_transfer(transfer, "Wrote", as_json=as_json)
 
 
-@click.command("import")
+@click.command("import", short_help="Import features from TRIDENT, CLAM, STAMP or a script.")
 @click.argument("folder", type=options.EXISTING_FOLDER)
 @options.collection
 @click.option("--format", type=FORMAT, help="Take only this format. Default: what the files are.")
-@click.option("--metadata", type=options.EXISTING_FILE, help="Table of cases and clinical columns.")
+@options.metadata
 @options.key
 @click.option(
     "--encoder",
@@ -57,23 +53,28 @@ def import_features(folder: Path, no_index: bool, as_json: bool, **arguments: An
 
     Bags that are already in the collection are skipped.
     """
-    from pathembed.exchange.importing import import_features as run
+    from pathembed.store.exchange.importing import import_features as run
 
     transfer = run(folder, index=not no_index, progress=True, **arguments)
     finish_transfer(transfer, "Imported", as_json=as_json)
 
 
-@click.command()
+@click.command(short_help="Copy other collections into this one.")
 @click.argument("others", nargs=-1, required=True, type=options.EXISTING_FOLDER, metavar="OTHER...")
 @options.collection
+@click.option(
+    "--shared-ids",
+    type=click.Choice(["same", "different"]),
+    help="Whether a case id in two collections is one patient, if no hospital says.",
+)
 @click.option("--no-index", is_flag=True, help="Write the features only.")
 @options.as_json
-def merge(others: tuple[Path, ...], collection: Path, no_index: bool, as_json: bool) -> None:
+def merge(others: tuple[Path, ...], no_index: bool, as_json: bool, **arguments: Any) -> None:
     """Copy the features, metadata and pictures of OTHER collections of the same recipe.
 
     A slide that is here already is skipped. Another slide with its id is refused.
     """
-    from pathembed.exchange.merging import merge as run
+    from pathembed.store.exchange.merging import merge as run
 
-    transfer = run(others, collection, index=not no_index, progress=True)
+    transfer = run(others, index=not no_index, progress=True, **arguments)
     finish_transfer(transfer, "Merged", as_json=as_json)

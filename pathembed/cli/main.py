@@ -10,26 +10,28 @@ from typing import Any
 
 import click
 
-from pathembed import lean
 from pathembed.cli.benchmark import benchmark
-from pathembed.cli.cohort import qc, tissue
 from pathembed.cli.embed import embed
-from pathembed.cli.evaluate import evaluate
+from pathembed.cli.encoders import encoders, export, serve
 from pathembed.cli.exchange import dump, import_features, merge
-from pathembed.cli.export import encoders, export
+from pathembed.cli.maintenance import doctor, info, metadata, reindex, relink, remove
 from pathembed.cli.mil import mil
-from pathembed.cli.output import printable
-from pathembed.cli.search import consult, search
-from pathembed.cli.serve import serve
+from pathembed.cli.output import printable_lines
+from pathembed.cli.quality import qc
+from pathembed.cli.retrieval import consult, evaluate, search
+from pathembed.cli.tissue import tissue
 from pathembed.cli.training import probe, stains, train
 from pathembed.cli.ui import ui
-from pathembed.cli.upkeep import doctor, info, metadata, reindex, relink, remove
-from pathembed.errors import OUT_OF_MEMORY, PathembedError, UsageError, is_out_of_memory
-from pathembed.files import explained
-
-
-def _for_terminal(text: str) -> str:
-    return "\n".join(map(printable, text.splitlines()))
+from pathembed.errors import (
+    OUT_OF_MEMORY,
+    Message,
+    PathembedError,
+    UsageError,
+    is_out_of_memory,
+    logged,
+)
+from pathembed.support.dependencies import needed_for
+from pathembed.support.files import explained
 
 
 class _StderrHandler(logging.Handler):
@@ -38,20 +40,44 @@ class _StderrHandler(logging.Handler):
 
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
         # Through tqdm, so that a message does not tear a progress bar.
-        tqdm.write(prefix + _for_terminal(record.getMessage()), sys.stderr)
+        tqdm.write(prefix + printable_lines(logged(record)), sys.stderr)
 
 
 def _repeat_lost_interrupt(report: Callable[[Any], object], lost: Any) -> None:
-    """Python drops a Ctrl-C that lands in a finaliser, and h5py runs many while it writes."""
+    """Send Ctrl-C again if it was lost.
+
+    Python drops one that lands in a finaliser, and h5py runs many of those while it writes.
+    """
     if lost.exc_type is KeyboardInterrupt:
-        # Later, or it would land in this hook and be dropped again.
+        # After a delay, or it would land in this hook and be dropped again.
         main_thread = threading.main_thread().ident
         threading.Timer(0.05, signal.pthread_kill, (main_thread, signal.SIGINT)).start()
     else:
         report(lost)
 
 
+_COMMANDS_BY_TASK: dict[str, list[click.Command]] = {
+    "Build a collection": [embed, import_features, metadata, merge, info],
+    "Know a cohort": [qc, tissue],
+    "Find similar cases": [search, consult, ui, evaluate],
+    "Predict from whole slides": [mil, dump],
+    "Choose, train and serve an encoder": [encoders, stains, train, export, probe, serve],
+    "Look after a collection and a machine": [doctor, reindex, relink, remove, benchmark],
+}
+
+
 class _Commands(click.Group):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, self.commands))
+        for task, commands in _COMMANDS_BY_TASK.items():
+            with formatter.section(task):
+                formatter.write_dl(
+                    [(f"{each.name:{width}}", each.get_short_help_str()) for each in commands]
+                )
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
     def invoke(self, ctx: click.Context) -> Any:
         logger = logging.getLogger("pathembed")
         handler = _StderrHandler()
@@ -61,51 +87,30 @@ class _Commands(click.Group):
         report = sys.unraisablehook
         sys.unraisablehook = partial(_repeat_lost_interrupt, report)
         try:
-            with lean.needed_for("This command"):
+            with needed_for("This command"):
                 return super().invoke(ctx)
         except UsageError as error:
-            raise click.UsageError(_for_terminal(str(error))) from error
+            raise click.UsageError(printable_lines(error)) from error
         except BrokenPipeError:
             raise
         except (PathembedError, OSError) as error:
-            raise click.ClickException(_for_terminal(explained(error))) from error
+            raise click.ClickException(printable_lines(explained(error))) from error
         except (MemoryError, RuntimeError, ImportError) as error:
             if not is_out_of_memory(error):
                 raise
-            raise click.ClickException(_for_terminal(f"{OUT_OF_MEMORY} ({error!r})")) from error
+            message = Message("{} ({!r})", OUT_OF_MEMORY, error)
+            raise click.ClickException(printable_lines(message)) from error
         finally:
             sys.unraisablehook = report
             logger.removeHandler(handler)
             logger.propagate = True
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands,
+    commands=[command for commands in _COMMANDS_BY_TASK.values() for command in commands],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(package_name="pathembed")
 def main() -> None:
     """Embed whole-slide images, find similar cases and score slides. For research use only."""
-
-
-main.add_command(benchmark)
-main.add_command(consult)
-main.add_command(doctor)
-main.add_command(dump)
-main.add_command(embed)
-main.add_command(encoders)
-main.add_command(evaluate)
-main.add_command(import_features)
-main.add_command(info)
-main.add_command(merge)
-main.add_command(metadata)
-main.add_command(mil)
-main.add_command(qc)
-main.add_command(reindex)
-main.add_command(relink)
-main.add_command(remove)
-main.add_command(export)
-main.add_command(search)
-main.add_command(serve)
-main.add_command(probe)
-main.add_command(stains)
-main.add_command(tissue)
-main.add_command(train)
-main.add_command(ui)

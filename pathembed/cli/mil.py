@@ -1,7 +1,5 @@
 """`pathembed mil train`, `score` and `compare`."""
 
-import json
-from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,22 +7,22 @@ import click
 
 from pathembed.cli import options
 from pathembed.cli.output import print_json, print_table, printable
-from pathembed.mil.settings import DISTILLATIONS, SCHEDULES, TASKS, Settings
+from pathembed.mil.settings import DISTILLATIONS, MODELS, SCHEDULES, TASKS, Settings
 
 if TYPE_CHECKING:
-    from pathembed.mil.results import MilResult
+    from pathembed.mil.results import MilResult, Score, Summary
     from pathembed.mil.scorer import Scorer
-    from pathembed.mil.scoring import Score
 
 
 _by = click.option(
-    "--by", type=click.Choice(["slide", "case"]), default="slide", help="A case pools its slides."
-)
-_where = click.option(
-    "--where", metavar="COLUMN=VALUE", multiple=True, help="Only slides like this. Repeatable."
+    "--by",
+    type=click.Choice(["slide", "case"]),
+    help="A case pools its slides. Default: the case, if its slides agree on the label.",
 )
 _event = click.option(
-    "--event", metavar="COLUMN", help="For survival: 1 if the time in --label ended in the event."
+    "--event",
+    metavar="COLUMN[=VALUE]",
+    help="For survival: whether the time in --label ended in the event, or which value says so.",
 )
 _breakdown = click.option(
     "--breakdown",
@@ -34,19 +32,29 @@ _breakdown = click.option(
 )
 
 
-@click.group(context_settings={"show_default": True})
+@click.group(
+    context_settings={"show_default": True},
+    short_help="Train, run and compare slide models (DTFD-MIL).",
+)
 def mil() -> None:
     """Train, run and compare slide models (DTFD-MIL)."""
 
 
-@mil.command()
+@mil.command(short_help="Cross-validate a slide model, and save it.")
 @options.collection
 @click.option("--label", metavar="COLUMN", required=True, help="The metadata column to learn.")
 @click.option("--task", type=click.Choice(TASKS), default=TASKS[0], help="What --label holds.")
 @_event
-@click.option("--group", metavar="COLUMN", help="Keep each value, such as a hospital, in one fold.")
+@options.group
 @_by
-@_where
+@click.option(
+    "--covariate",
+    "covariates",
+    metavar="COLUMN",
+    multiple=True,
+    help="A clinical column to compare the slides with, and to add them to. Repeatable.",
+)
+@options.where
 @options.tissue
 @_breakdown
 @click.option(
@@ -57,6 +65,12 @@ def mil() -> None:
 @click.option("--folds", type=int, help="Stratified folds that keep cases whole. Default: 5.")
 @click.option("--splits", type=options.EXISTING_PATH, help="A splits.csv, or a folder of CLAM's.")
 @click.option("--allow-leaks", is_flag=True, help="Accept split files that train on a tested case.")
+@click.option(
+    "--model",
+    type=click.Choice(["auto", *MODELS]),
+    default=Settings.model,
+    help="What is saved. auto lets each fold's validation cases choose.",
+)
 @click.option(
     "--distill",
     type=click.Choice(DISTILLATIONS, case_sensitive=False),
@@ -78,13 +92,11 @@ def mil() -> None:
 @options.as_json
 def train(label: str, out: Path | None, as_json: bool, **arguments: Any) -> None:
     """Cross-validate a model on a collection's slides, and save the folds' ensemble."""
-    settings = Settings(**{field.name: arguments.pop(field.name) for field in fields(Settings)})
-
-    from pathembed.files import file_stem
     from pathembed.mil.training import train_mil
+    from pathembed.support.file_names import file_stem
 
     out = out or Path(file_stem(f"mil-{label}"))
-    result = train_mil(label=label, out=out, settings=settings, progress=True, **arguments)
+    result = train_mil(label=label, out=out, progress=True, **arguments)
     if as_json:
         print_json(result.as_json())
     else:
@@ -92,41 +104,36 @@ def train(label: str, out: Path | None, as_json: bool, **arguments: Any) -> None
 
 
 def _print_training(result: "MilResult") -> None:
-    from pathembed.mil.metrics import HEADLINES, TITLES
     from pathembed.mil.report import BASELINES, REPORT_NAME
 
     counts = ", ".join(f"{count} {name}" for name, count in result.classes.items())
     facts = [counts, result.events and f"{result.events} events", f"{result.cases} cases"]
-    click.echo(printable(f"{result.label}: {'; '.join(it for it in facts if it)}."))
+    click.echo(printable(f"{result.label}: {'; '.join(fact for fact in facts if fact)}."))
     if result.positive is not None:
         click.echo(printable(f"Positive class: {result.positive}, from {result.threshold:.3f} up."))
-    names = HEADLINES[result.task]
-
-    def figure(values: dict[str, float], name: str) -> str:
-        return f"{values[name]:z.3f}" if name in values else "n/a"
-
-    rows: list[list[object]] = [
-        [
-            f"Fold {fold.fold}",
-            *(f"{figure(fold.metrics, it)} (baseline {figure(fold.baseline, it)})" for it in names),
-        ]
-        for fold in result.folds
-    ]
-    means = {"DTFD-MIL": result.metrics, "Baseline": result.baseline, "Difference": result.gain}
-    rows += [[title, *map(estimates.get, names)] for title, estimates in means.items()]
-    print_table(["", *(TITLES[name] for name in names)], rows)
-    baseline = BASELINES[result.task]
-    click.echo(f"Means have 95% intervals. The baseline is {baseline} on mean embeddings.")
+    _print_summary(result, result.task, err=False)
+    click.echo(f"The baseline is {BASELINES[result.task]} on mean embeddings. {result.choice_text}")
+    click.echo(printable(result.headline))
     click.echo(printable(f"Model: {result.model}"))
     click.echo(printable(f"Report: {result.model / REPORT_NAME}"))
 
 
-@mil.command()
+def _print_summary(summary: "Summary", task: str, *, err: bool) -> None:
+    from pathembed.stats.metrics import HEADLINES, TITLES
+
+    names = [name for name in HEADLINES[task] if name in summary.metrics]
+    rows = [[title, *map(estimates.get, names)] for title, estimates in summary.rows.items()]
+    print_table(["With 95% intervals", *(TITLES[name] for name in names)], rows, err=err)
+    if summary.survival_text:
+        click.echo(printable(summary.survival_text), err=err)
+
+
+@mil.command(short_help="Score slides or cases with a trained model.")
 @click.argument("model", type=options.EXISTING_FOLDER)
 @options.collection
-@click.option("--slide", "slide_ids", metavar="ID", multiple=True, help="Only these slides.")
+@options.slide_ids
 @_by
-@_where
+@options.where
 @click.option("--label", metavar="COLUMN", help="Add metrics against this metadata column.")
 @_event
 @click.option("--html", type=options.OUTPUT_FILE, help="Write a report of the metrics, with SVGs.")
@@ -157,28 +164,32 @@ def score(
     if metrics_file and not label:
         raise click.UsageError("--metrics needs --label.")
 
-    from pathembed.files import replacing
-    from pathembed.mil.metrics import TITLES
-    from pathembed.mil.results import estimates_json
+    from pathembed.errors import CohortError
+    from pathembed.mil.external import ALL_TRAINED_ON
     from pathembed.mil.scorer import Scorer
-    from pathembed.mil.scoring import score_metrics, score_slides
+    from pathembed.mil.scoring import score_slides
+    from pathembed.support.files import write_json
 
     scorer = Scorer(model, exact=exact)
     scores = score_slides(
         model=scorer, slide_ids=slide_ids or None, label=label, progress=True, **arguments
     )
-    _put_scores(scores, scorer, csv_file, as_json=as_json)
-    estimates = score_metrics(scores, scorer) if label else {}
-    for name, estimate in estimates.items():
-        click.echo(f"{TITLES[name]}: {estimate}", err=as_json)
+    _print_scores(scores, scorer, csv_file, as_json=as_json)
+    if summary := scores.summary:
+        unit = summary.group or "case"
+        click.echo(
+            printable(f"On {summary.cases} unseen cases; intervals count each {unit}."), err=as_json
+        )
+        _print_summary(summary, scorer.task, err=as_json)
     if metrics_file:
-        with replacing(metrics_file) as partial:
-            partial.write_text(json.dumps(estimates_json(estimates), indent=2) + "\n")
+        if summary is None:
+            raise CohortError(ALL_TRAINED_ON)
+        write_json(metrics_file, summary.as_json())
     if scores.left_out:
         raise SystemExit(1)
 
 
-def _put_scores(
+def _print_scores(
     scores: "list[Score]", scorer: "Scorer", csv_file: Path | None, *, as_json: bool
 ) -> None:
     from pathembed.tables.writing import write_csv
@@ -191,7 +202,13 @@ def _put_scores(
     columns = [name for name in columns if any(row.get(name) is not None for row in flat)]
     if csv_file:
         header = [*columns, "trained_on", "case_trained_on", "tiles"]
-        write_csv(csv_file, header, ([row.get(name) for name in header] for row in flat))
+        header += ["hospital"] * any(score.hospital for score in scores)
+        # `mil compare` needs this to know whose sensitivity and F1 to give.
+        header += ["positive_class"] * bool(
+            scorer.task == "classify" and scorer.positive and "label" in header
+        )
+        cells = (row | {"positive_class": scorer.positive} for row in flat)
+        write_csv(csv_file, header, ([row.get(name) for name in header] for row in cells))
     if as_json:
         print_json([score.to_json() for score in scores])
         return
@@ -208,20 +225,24 @@ def _put_scores(
         click.echo(printable(f"{scorer.positive} is predicted from {scorer.threshold:.3f} up."))
 
 
-@mil.command()
-@click.argument("models", metavar="MODEL MODEL...", nargs=-1, type=options.EXISTING_FOLDER)
+@mil.command(short_help="Compare models on the same patients.")
+@click.argument("models", metavar="MODEL MODEL...", nargs=-1, type=options.EXISTING_PATH)
 @options.as_json
 def compare(models: tuple[Path, ...], as_json: bool) -> None:
-    """Give the paired differences between cross-validated models, on the same patients."""
+    """Give the paired differences between models, on the same patients.
+
+    A MODEL is the folder of `mil train`, or for an external cohort a file of `mil score --csv`.
+    """
     from pathembed.mil.comparison import compare_mil
-    from pathembed.mil.metrics import TITLES
+    from pathembed.stats.metrics import TITLES
 
     differences = compare_mil(models)
     if as_json:
-        print_json({"differences": [it.as_json() for it in differences]})
+        print_json({"differences": [difference.as_json() for difference in differences]})
         return
-    for it in differences:
-        title = f"{it.first} less {it.second}, {it.cases} cases"
+    for difference in differences:
+        title = f"{difference.first} less {difference.second}, {difference.cases} cases"
         print_table(
-            [title, "Difference (95% interval)"], ((TITLES[k], v) for k, v in it.metrics.items())
+            [title, "Difference (95% interval)"],
+            ((TITLES[name], estimate) for name, estimate in difference.metrics.items()),
         )

@@ -1,15 +1,21 @@
 """Options that several commands share."""
 
 import errno
+from collections.abc import Callable
+from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
-from pathembed.files import explained, is_dead_link
+from pathembed.support.files import explained, is_dead_link
+
+F = TypeVar("F", bound=Callable[..., None])
 
 
 class _Path(click.Path):
+    """A path that, if it is a dead link, is reported as one and not as missing."""
+
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         if self.exists and is_dead_link(Path(value)):
             self.fail(explained(OSError(errno.ENOENT, "No such file", value)), param, ctx)
@@ -21,6 +27,8 @@ EXISTING_PATH = _Path(exists=True, path_type=Path)
 EXISTING_FOLDER = _Path(exists=True, file_okay=False, path_type=Path)
 EXISTING_FILE = _Path(exists=True, dir_okay=False, path_type=Path)
 OUTPUT_FILE = click.Path(dir_okay=False, path_type=Path)
+POSITIVE = click.FloatRange(0, min_open=True)
+PORT = click.IntRange(0, 65535)
 
 collection = click.option(
     "-c",
@@ -60,6 +68,23 @@ index_mode = click.option(
 key = click.option(
     "--key", metavar="COLUMN", help="The table's column that names the slides or their cases."
 )
+metadata = click.option(
+    "--metadata", type=EXISTING_FILE, help="Table of cases and clinical columns."
+)
+annotations = click.option(
+    "--annotations",
+    type=EXISTING_FOLDER,
+    help="Take only tiles inside the regions drawn in this folder's files.",
+)
+slide_ids = click.option(
+    "--slide", "slide_ids", metavar="ID", multiple=True, help="Only these slides."
+)
+label = click.option(
+    "--label", metavar="COLUMN", help="Holds the diagnosis. Default: diagnosis or label."
+)
+differentials = click.option(
+    "--differentials", type=EXISTING_FILE, help="A table of category and differential."
+)
 where = click.option(
     "--where",
     metavar="COLUMN=VALUE",
@@ -73,6 +98,11 @@ tissue = click.option(
     multiple=True,
     help="Keep to the tiles of this class of `tissue map`. Repeatable.",
 )
+group = click.option(
+    "--group",
+    metavar="COLUMN",
+    help="Keep each value in one fold, or `none`. Default: the hospital, if it is known.",
+)
 learn = click.option(
     "--learn", metavar="COLUMN", help="Rank in a space that is fitted to this column's diagnoses."
 )
@@ -81,3 +111,8 @@ expand = click.option(
     "--expand", is_flag=True, help="Blend the query with its nearest tiles, and search again."
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+
+
+def combined(*decorators: Callable[[F], F]) -> Callable[[F], F]:
+    """One decorator that adds all these options, in this order."""
+    return lambda command: reduce(lambda made, add: add(made), reversed(decorators), command)

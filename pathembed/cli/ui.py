@@ -1,8 +1,6 @@
 """`pathembed ui`."""
 
 import io
-import signal
-from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -11,7 +9,7 @@ import click
 from pathembed.cli import options
 
 
-@click.command()
+@click.command(short_help="Serve a collection to browsers, with an HTTP API.")
 @options.collection
 @click.option(
     "--host",
@@ -19,9 +17,7 @@ from pathembed.cli import options
     show_default=True,
     help="The address to listen on. 0.0.0.0 lets phones in, with a token.",
 )
-@click.option(
-    "--port", type=click.IntRange(0, 65535), default=8080, show_default=True, help="0 takes any."
-)
+@click.option("--port", type=options.PORT, default=8080, show_default=True, help="0 takes any.")
 @click.option("--tls-cert", type=options.EXISTING_FILE, help="A PEM certificate, for HTTPS.")
 @click.option("--tls-key", type=options.EXISTING_FILE, help="Its key.")
 @click.option(
@@ -37,7 +33,7 @@ from pathembed.cli import options
     multiple=True,
     help="Also answer to this DNS name, with a token. Repeatable.",
 )
-@click.option("--label", metavar="COLUMN", help="Holds the diagnosis. Default: diagnosis or label.")
+@options.label
 @click.option(
     "--model", type=options.EXISTING_FOLDER, help="From `mil train`, for scores and heatmaps."
 )
@@ -47,12 +43,10 @@ from pathembed.cli import options
 @options.repository
 def ui(**settings: Any) -> None:
     """Serve a collection to browsers, with an HTTP API, until Ctrl-C."""
+    from pathembed.support.processes import until_stopped
     from pathembed.web.server import serve
 
-    # SIGINT too: a shell starts background jobs with it ignored.
-    for stop in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(stop, signal.default_int_handler)
-    with suppress(KeyboardInterrupt):
+    with until_stopped():
         serve(ready=_announce, **settings)
 
 

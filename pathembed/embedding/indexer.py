@@ -7,10 +7,10 @@ from functools import partial
 from pathlib import Path
 
 from pathembed.errors import CollectionError, PathembedError
-from pathembed.index.milvus import load_client
-from pathembed.index.updating import update_index
-from pathembed.processes import Worker, WorkerLostError
 from pathembed.store.collection import Collection
+from pathembed.store.index.milvus import load_client
+from pathembed.store.index.updating import update_index
+from pathembed.support.processes import Worker, WorkerLostError
 
 log = logging.getLogger(__name__)
 _SHORTEST_REST_S = 20
@@ -22,17 +22,17 @@ def _update(folder: Path) -> None:
 
 
 class Indexer:
-    """Follows the catalogue in rounds, and rests between them so that `search` gets the index."""
+    """Indexes new files in rounds. It rests between them, so that `search` can use the index."""
 
     def __init__(self, folder: Path) -> None:
         self._update = partial(_update, folder)
         self._worker = Worker()
         self._wanted, self._ending = threading.Event(), threading.Event()
-        self._thread = threading.Thread(target=self._follow, name="indexer")
+        self._thread = threading.Thread(target=self._run_rounds, name="indexer")
         self._thread.start()
 
     def notify(self) -> None:
-        """There are new files."""
+        """Ask for a round, because there are new files."""
         self._wanted.set()
 
     def finish(self) -> None:
@@ -55,7 +55,7 @@ class Indexer:
         self._wanted.set()
         self._thread.join()
 
-    def _follow(self) -> None:
+    def _run_rounds(self) -> None:
         try:
             self._worker.call(load_client)
             while self._wanted.wait() and not self._ending.is_set():

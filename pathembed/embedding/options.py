@@ -1,30 +1,55 @@
-"""The options of `embed`, grouped by what they decide. `model_choice.Runtime` is one more group."""
+"""The options of `embed`, as records that are made and checked once."""
 
 import re
-from collections.abc import Mapping
+import socket
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
+from urllib.parse import urlsplit
 
-from pathembed.embedding.model_choice import Runtime
-from pathembed.embedding.ray_cluster import require_ray
-from pathembed.errors import UsageError
-from pathembed.index.updating import check_placement
-from pathembed.inputs import Inputs
+from pathembed.errors import Message, ServerError, UsageError
+from pathembed.serving.devices import PRECISIONS, gpu_count, parse_device, require_gpu
+from pathembed.slides.inputs import Inputs
+from pathembed.store.index.updating import check_placement
+from pathembed.support.processes import usable_cores
+
+LOCAL_RAY = "local"
+_RAY_CONNECT_S = 10
+_CORES_PER_READER = 4
 
 
 @dataclass(frozen=True)
-class TileChoice:
-    """Which tiles to take. `tiling` holds fields of `Tiling`, with None for those left out."""
+class Runtime:
+    """Where models are kept, and how tiles are read and encoded."""
 
-    tiling: Mapping[str, Any]
-    slide_mpp: float | None
-    annotations: Path | None
-    like: Path | None
+    repository: Path
+    device: str = "auto"
+    precision: str = "auto"
+    triton: str | None = None
+    workers: int | None = None
+    read_timeout_s: float = 300
 
     def __post_init__(self) -> None:
-        if self.like and (self.annotations or any(it is not None for it in self.tiling.values())):
-            raise UsageError("--like brings its own tiles. Leave out the tiling and --annotations.")
+        parse_device(self.device)
+        if self.precision not in (*PRECISIONS, "int8"):
+            raise UsageError(Message("{precision} is one of {} and int8.", ", ".join(PRECISIONS)))
+        if self.triton and (self.device, self.precision) != ("auto", "auto"):
+            raise UsageError(Message("With {triton}, the server decides the device and precision."))
+        if (self.workers is not None and self.workers < 1) or self.read_timeout_s <= 0:
+            raise UsageError(Message("{workers} and {read_timeout_s} must be above 0."))
+
+    def require_device(self) -> None:
+        kind, gpu = parse_device(self.device)
+        if kind == "cuda":
+            require_gpu(gpu or 0)
+
+    def reader_count(self, cores: int | None = None) -> int:
+        """One reader for each core, or only a few if the encoder needs the same cores."""
+        cores = usable_cores() if cores is None else cores
+        on_gpu = self.device != "cpu" and self.precision != "int8" and gpu_count() > 0
+        spare_cores = cores if self.triton or on_gpu else cores // _CORES_PER_READER
+        return self.workers or max(2, spare_cores)
 
 
 @dataclass(frozen=True)
@@ -34,16 +59,16 @@ class Shard:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """N/N is 0/N, so an array may count from 0 or from 1."""
+        """Read `I/N`. N/N is the same as 0/N, so that a job array may count from 0 or from 1."""
         match = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", text)
         if not match or not int(match[2]) or int(match[1]) > int(match[2]):
             raise UsageError(
-                f"--shard takes I/N, such as 3/10, with I from 0 to N-1 or 1 to N; not {text!r}."
+                Message("{shard} takes I/N, such as 3/10, with I from 0 to N; not {!r}.", text)
             )
         return cls(int(match[1]) % int(match[2]), int(match[2]))
 
     def share_of(self, inputs: Inputs) -> Inputs:
-        """Every Nth input in order of id, whatever has been finished already."""
+        """Every Nth input in order of id. The share does not depend on what is finished."""
         ours = slice(self.number, None, self.count)
         sources = sorted(inputs.sources, key=lambda source: source.id)
         return replace(inputs, sources=sources[ours], unreadable=sorted(inputs.unreadable)[ours])
@@ -51,7 +76,7 @@ class Shard:
 
 @dataclass(frozen=True)
 class Distribution:
-    """Which machines do the work, and where its index goes."""
+    """Which machines do the work, and where the index goes."""
 
     ray: str | None
     shard: Shard | None
@@ -63,12 +88,38 @@ class Distribution:
         check_placement(self.milvus, self.index_mode)
         if self.shard and (self.ray or self.milvus or self.index_mode):
             raise UsageError(
-                "A shard only writes feature files, on its own machine. Leave out --ray, and give "
-                "--milvus and --index to the `reindex` or `embed` that takes the files in."
+                Message(
+                    "A shard only writes feature files, on its own machine. Leave out {ray}, and "
+                    "give {milvus} and {index_mode} to the `reindex` or `embed` that takes them in."
+                )
             )
         if self.ray is None:
             runtime.require_device()
         elif ":" in runtime.device:
-            raise UsageError("Ray gives each worker its GPU. Use --device cuda, without a number.")
+            raise UsageError(Message("Ray picks each GPU. Use {device:cuda}, without a number."))
         else:
-            require_ray(self.ray)
+            _require_ray(self.ray)
+
+
+def _require_ray(address: str) -> None:
+    """Check the address now, because Ray itself would retry for minutes."""
+    if find_spec("ray") is None:
+        raise UsageError(Message("{ray} needs Ray: `pip install ray`."))
+    if address in (LOCAL_RAY, "auto"):
+        return
+    try:
+        parts = urlsplit(f"//{address}")
+        host, port = parts.hostname, parts.port
+    except ValueError:
+        host = port = None
+    if not host or not port or "/" in address:
+        raise UsageError(
+            Message("{ray} takes local, auto or a head's HOST:PORT, not {!r}.", address)
+        )
+    try:
+        socket.create_connection((host, port), _RAY_CONNECT_S).close()
+    except OSError as error:
+        advice = Message("Start one with `ray start --head`, or use {ray:local}.")
+        raise ServerError(
+            Message("No Ray head answers at {}: {}. {}", address, error, advice)
+        ) from error

@@ -1,41 +1,88 @@
-"""Planned jobs in, feature files out. Reading, encoding and writing overlap, across slides too.
+"""Turning jobs into feature files on one machine. Reading, encoding and writing overlap.
 
-Threads carry one block each from a reader to the encoder; the calling thread writes their
-results in order. Only a fixed number of blocks is ever under way.
+Each thread carries one block from a reader to the encoder, and the calling thread writes the
+results in order. The number of blocks under way is bounded.
 """
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, field, replace
-from itertools import groupby
+from itertools import chain, groupby, islice
 from typing import Self
 
 import numpy as np
 
-from pathembed.arrays import Pixels, Vectors
-from pathembed.embedding.jobs import PatchJob, PlannedSlide, Written
-from pathembed.embedding.readers import PatchOutcome, Planned, Readers, ahead
+from pathembed.embedding.jobs import Job, PatchJob, Planned, PlannedSlide, Written, expected_tiles
+from pathembed.embedding.model import Model
+from pathembed.embedding.readers import PatchOutcome, Readers, prefetch
+from pathembed.embedding.report import EmbedReport, Progress
 from pathembed.errors import Failure, SlideError
-from pathembed.files import replacing
 from pathembed.serving.encoder import Encoder
+from pathembed.serving.local import FEWEST_TILES_TO_CHOOSE
 from pathembed.slides.focus import Focus, unmeasured
 from pathembed.slides.reading import split_blocks
-from pathembed.store.collection import Layout
 from pathembed.store.features import (
     Provenance,
     new_patch_file_name,
     slide_file_name,
     writing_features,
 )
+from pathembed.store.layout import Layout
 from pathembed.store.measures import Measures, blurred_share_of, write_measures
+from pathembed.store.recipe import Recipe
+from pathembed.support.arrays import Pixels, Vectors
+from pathembed.support.files import write_file
 
+CHECK_TILES = 16
+_JOBS_TO_SAMPLE = 4
 _RESULTS_PER_THREAD = 4
 
 
+@dataclass(frozen=True)
+class Task:
+    """Jobs to run into the folders of `layout`. Outcomes and timings go into `report`."""
+
+    jobs: Sequence[Job]
+    model: Model
+    recipe: Recipe
+    layout: Layout
+    report: EmbedReport
+    progress: bool = False
+
+
+def run_locally(task: Task, readers: Readers, stored_tiles: int) -> Generator[Written, None, None]:
+    """Yield each finished feature file. The collection holds `stored_tiles` already."""
+    report, started = task.report, time.perf_counter()
+    planned = readers.plan_jobs(task.jobs)
+    first = list(islice(planned, _JOBS_TO_SAMPLE))
+    tiles = expected_tiles(task.jobs, first)
+    # The engine depends on a job's size. The short rest of a large job must take the same one.
+    tiles = max(tiles, min(tiles + stored_tiles, FEWEST_TILES_TO_CHOOSE))
+    encoder = task.model.open(lambda: readers.sample(first, CHECK_TILES), tiles)
+    report.runtime, report.device = encoder.runtime, encoder.device
+    report.precision = encoder.precision
+    ready, read_before = time.perf_counter(), readers.busy_s
+    with (
+        closing(Progress(task.jobs, shown=task.progress)) as bar,
+        closing(Pipeline(readers, encoder, task.layout, task.recipe, bar.advance)) as pipeline,
+    ):
+        for outcome in pipeline.run(bar.track(chain(first, planned))):
+            if isinstance(outcome, Written):
+                yield outcome
+            report.record(outcome)
+        report.stage_seconds.update(
+            starting=ready - started,
+            reading=readers.busy_s - read_before,
+            encoding=pipeline.encoding.seconds,
+            writing=time.perf_counter() - ready - pipeline.waiting.seconds,
+        )
+
+
 class Stopwatch:
-    """Runs while at least one thread is inside it."""
+    """Counts the time during which at least one thread is inside its `with` block."""
 
     def __init__(self) -> None:
         self.seconds = 0.0
@@ -79,14 +126,14 @@ class Pipeline:
         readers: Readers,
         encoder: Encoder,
         layout: Layout,
-        provenance: Provenance,
-        on_tiles: Callable[[int], object],
+        recipe: Recipe,
+        on_tiles: Callable[[int], object] = lambda count: None,
     ) -> None:
         self.encoding, self.waiting = Stopwatch(), Stopwatch()
-        self._readers, self._encoder = readers, encoder
-        self._layout, self._provenance = layout, provenance
+        self._readers, self.encoder, self._layout = readers, encoder, layout
+        self._provenance = Provenance(recipe, encoder.runtime, encoder.precision)
         self._on_tiles = on_tiles
-        self._admitted = threading.Semaphore(encoder.concurrency)
+        self._encoder_slots = threading.Semaphore(encoder.concurrency)
         self._stopped = threading.Event()
         self._thread_count = readers.count + encoder.concurrency
         self._threads = ThreadPoolExecutor(self._thread_count, "block")
@@ -96,13 +143,13 @@ class Pipeline:
         self._stopped.set()
         self._threads.shutdown(wait=False, cancel_futures=True)
         self._readers.close()
-        self._encoder.close()
+        self.encoder.close()
         self._threads.shutdown()
 
     def run(self, planned: Iterable[Planned]) -> Iterator[Written | Failure]:
-        started = ahead(self._start(planned), _RESULTS_PER_THREAD * self._thread_count)
+        started = prefetch(self._submit_blocks(planned), _RESULTS_PER_THREAD * self._thread_count)
         for running, group in groupby(started, key=lambda item: item[0]):
-            blocks = (self._finished(future) for _, future in group if future)
+            blocks = (self._await_block(future) for _, future in group if future)
             if isinstance(running.planned, Failure):
                 yield running.planned
             elif isinstance(running.planned, PatchJob):
@@ -112,11 +159,11 @@ class Pipeline:
                     written = self._write_slide(running.planned, blocks)
                 except SlideError as error:
                     running.failed.set()
-                    yield Failure(str(running.planned.job.source.path), str(error))
+                    yield Failure(str(running.planned.job.source.path), error.message)
                 else:
                     yield written
 
-    def _start(
+    def _submit_blocks(
         self, planned: Iterable[Planned]
     ) -> Iterator[tuple[_RunningJob, Future[_Block] | None]]:
         size, submit = self._readers.block_tiles, self._threads.submit
@@ -127,34 +174,38 @@ class Pipeline:
             if item is None:
                 return
             running = _RunningJob(item)
-            yield running, None  # A job without blocks is written too.
+            yield running, None  # So that a job without blocks gets its file too.
             if isinstance(item, PatchJob):
                 for start in range(0, len(item.infos), size):
-                    yield running, submit(self._patch_block, item, slice(start, start + size))
+                    yield (
+                        running,
+                        submit(self._encode_patch_block, item, slice(start, start + size)),
+                    )
             elif isinstance(item, PlannedSlide):
                 for rows in split_blocks(item.tiles, size):
                     if not running.failed.is_set():
-                        yield running, submit(self._slide_block, item, rows, running.failed)
+                        yield running, submit(self._encode_slide_block, item, rows, running.failed)
 
-    def _slide_block(self, slide: PlannedSlide, rows: slice, failed: threading.Event) -> _Block:
+    def _encode_slide_block(
+        self, slide: PlannedSlide, rows: slice, failed: threading.Event
+    ) -> _Block:
         if failed.is_set():
             raise CancelledError
         with self._readers.slide_block(slide.job, slide.tiles[rows]) as (pixels, focus):
             return _Block(rows.start, self._encode(pixels), focus=focus)
 
-    def _patch_block(self, job: PatchJob, rows: slice) -> _Block:
-        paths = [str(info.path) for info in job.infos[rows]]
-        with self._readers.patch_block(paths) as (pixels, outcomes):
+    def _encode_patch_block(self, job: PatchJob, rows: slice) -> _Block:
+        with self._readers.patch_block(job.infos[rows]) as (pixels, outcomes):
             return _Block(rows.start, self._encode(pixels), outcomes)
 
     def _encode(self, pixels: Pixels) -> Vectors:
-        with self._admitted:
+        with self._encoder_slots:
             if self._stopped.is_set():
                 raise CancelledError
             with self.encoding:
-                return self._encoder.encode(pixels)
+                return self.encoder.encode(pixels)
 
-    def _finished(self, future: Future[_Block]) -> _Block:
+    def _await_block(self, future: Future[_Block]) -> _Block:
         with self.waiting:
             block = future.result()
         self._on_tiles(len(block.patches) or len(block.vectors))
@@ -171,7 +222,7 @@ class Pipeline:
                 features.write(block.first_row, block.vectors)
                 focus[block.first_row : block.first_row + len(block.vectors)] = block.focus
             focus = focus if plan.focus is None else plan.focus
-            # Before the features, so that a finished slide always has them.
+            # These are written before the features close, so a finished slide always has them.
             if plan.appearance:
                 write_measures(self._layout, slide.info, Measures(plan.appearance, focus))
             for target, content in (
@@ -179,8 +230,7 @@ class Pipeline:
                 (self._layout.tissue_path(slide_id), plan.tissue_geojson.encode()),
             ):
                 if content:
-                    with replacing(target) as partial:
-                        partial.write_bytes(content)
+                    write_file(target, content)
         return Written(name, features.header, blurred_share_of(slide.info, focus))
 
     def _write_patches(
@@ -197,12 +247,7 @@ class Pipeline:
                     sizes.append(max(outcome))
         if infos:
             name, corners = new_patch_file_name(), np.zeros((len(infos), 2), np.int64)
-            with writing_features(
-                self._layout.features_folder / name,
-                self._provenance,
-                infos,
-                corners,
-                np.array(sizes),
-            ) as features:
+            path, size_px = self._layout.features_folder / name, np.array(sizes)
+            with writing_features(path, self._provenance, infos, corners, size_px) as features:
                 features.write(0, np.concatenate(vectors))
             yield Written(name, features.header)

@@ -1,38 +1,79 @@
-"""The reading stage: a pool of processes that plan slides and decode blocks of tiles."""
+"""The reading stage: a pool of processes that plan slides and decode blocks of tiles.
 
+Pixels are decoded only in these processes, so a crash or a hang costs only that file.
+Tiles come back through shared memory, and are never pickled.
+"""
+
+import json
+import logging
+import math
+import mmap
 import os
 import queue
+import sys
+import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from functools import partial
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 import numpy as np
 
-from pathembed.arrays import Pixels
-from pathembed.embedding import reader_calls
-from pathembed.embedding.jobs import Job, PatchJob, PlannedSlide, SlideJob
-from pathembed.embedding.slots import Slot, carve, nameless_file
-from pathembed.errors import OUT_OF_MEMORY, Failure, SlideError, is_out_of_memory
-from pathembed.files import explained
-from pathembed.processes import WorkerLostError, WorkerPool
-from pathembed.slides.focus import Focus
+from pathembed.embedding.jobs import Job, PatchJob, Planned, PlannedSlide, SlideJob, settings_of
+from pathembed.errors import OUT_OF_MEMORY, Failure, Message, SlideError, is_out_of_memory
+from pathembed.slides.focus import Focus, focus_as_read
+from pathembed.slides.images import load_image, resize
+from pathembed.slides.planning import SlidePlan, plan_slide
+from pathembed.slides.reading import read_tiles
+from pathembed.slides.slide import Slide, open_slide
 from pathembed.slides.tiling import TilePlan
+from pathembed.store.collection import Collection
+from pathembed.store.measures import read_measures
+from pathembed.store.records import SlideInfo, StoredSlide
+from pathembed.support.arrays import Pixels
+from pathembed.support.files import explained
+from pathembed.support.processes import WorkerLostError, WorkerPool
 
+log = logging.getLogger(__name__)
 P = ParamSpec("P")
 T = TypeVar("T")
-Planned = PlannedSlide | PatchJob | Failure
 PatchOutcome = tuple[int, int] | str
 """A patch's width and height, or why it cannot be read."""
 _BLOCK_PIXELS = 64 * 224 * 224
 # Blocks that the encoder may hold: several for each GPU of a large machine.
 _SPARE_SLOTS = 64
+_SLIDES_KEPT_OPEN = 2
+_open_slides: dict[SlideJob, Slide] = {}
 
 
-def ahead(items: Iterable[T], count: int) -> Iterator[T]:
-    """The same items, drawn `count` before they are used: a bounded queue of started work."""
+@dataclass(frozen=True)
+class Slot:
+    """Room for a block of tiles, in a file that the parent and the readers all have open."""
+
+    descriptor: int
+    offset: int
+    tile_px: int
+
+    def tiles(self, memory: mmap.mmap, count: int) -> Pixels:
+        shape = (count, self.tile_px, self.tile_px, 3)
+        return np.ndarray(shape, np.uint8, memory, self.offset)
+
+
+def _anonymous_file() -> int:
+    """Open unnamed memory, because /dev/shm may be small, and keeps its files after a kill."""
+    if sys.platform == "linux":
+        return os.memfd_create("pathembed-tiles")
+    else:
+        with tempfile.TemporaryFile() as file:
+            return os.dup(file.fileno())
+
+
+def prefetch(items: Iterable[T], count: int) -> Iterator[T]:
+    """Yield the same items, but draw `count` in advance, so that their work has started."""
     waiting: deque[T] = deque()
     for item in items:
         waiting.append(item)
@@ -43,17 +84,19 @@ def ahead(items: Iterable[T], count: int) -> Iterator[T]:
 
 
 class Readers:
-    """Thread-safe. A decoder that crashes or hangs becomes a `SlideError` of its own file."""
+    """The pool, for any thread to use. A crash or a hang is a `SlideError` of its file."""
 
     def __init__(self, count: int, tile_px: int, timeout_s: float) -> None:
         self.count = count
         self.block_tiles = max(8, _BLOCK_PIXELS // tile_px**2)
-        self._descriptor = nameless_file()
-        slot_count = count + _SPARE_SLOTS
-        self._memory, slots = carve(self._descriptor, slot_count, self.block_tiles, tile_px)
+        self._descriptor = _anonymous_file()
+        slot_count, slot_bytes = count + _SPARE_SLOTS, self.block_tiles * tile_px * tile_px * 3
+        # Pages take memory only once they are used, and the slot used last is used first.
+        os.ftruncate(self._descriptor, slot_count * slot_bytes)
+        self._memory = mmap.mmap(self._descriptor, 0)
         self._free: queue.LifoQueue[Slot] = queue.LifoQueue()
-        for slot in slots:
-            self._free.put(slot)
+        for number in range(slot_count):
+            self._free.put(Slot(self._descriptor, number * slot_bytes, tile_px))
         self._pool = WorkerPool(count, timeout_s, [self._descriptor])
         self._planners = ThreadPoolExecutor(count, "planner")
 
@@ -77,18 +120,18 @@ class Readers:
             raise SlideError(f"The process that was reading {what} {lost}.") from None
         except (RuntimeError, MemoryError) as error:
             cause = OUT_OF_MEMORY if is_out_of_memory(error) else str(error).splitlines()[-1]
-            raise SlideError(f"Reading {what} failed: {cause}") from error
+            raise SlideError(Message("Reading {} failed: {}", what, cause)) from error
 
-    def planned(self, jobs: Iterable[Job]) -> Iterator[Planned]:
+    def plan_jobs(self, jobs: Iterable[Job]) -> Iterator[Planned]:
         """Each job with its tiles, in order. The next slides are planned in the meantime."""
         started = (self._planners.submit(self._plan, job) for job in jobs)
-        return (future.result() for future in ahead(started, self.count))
+        return (future.result() for future in prefetch(started, self.count))
 
     def _plan(self, job: Job) -> Planned:
         if isinstance(job, PatchJob):
             return job
         try:
-            return self.call(job.source.path, reader_calls.plan, job)
+            return self.call(job.source.path, _plan_job, job)
         except (SlideError, OSError) as error:
             return Failure(str(job.source.path), explained(error))
 
@@ -102,17 +145,20 @@ class Readers:
 
     @contextmanager
     def slide_block(self, job: SlideJob, tiles: TilePlan) -> Iterator[tuple[Pixels, Focus]]:
-        """At most `block_tiles` tiles, valid inside the block, and their focus."""
+        """Read at most `block_tiles` tiles and their focus. The pixels are valid until exit."""
         with self._slot() as slot:
-            focus = self.call(job.source.path, reader_calls.read_slide_block, job, tiles, slot)
+            focus = self.call(job.source.path, _read_slide_block, job, tiles, slot)
             yield slot.tiles(self._memory, len(tiles)), focus
 
     @contextmanager
-    def patch_block(self, paths: Sequence[str]) -> Iterator[tuple[Pixels, list[PatchOutcome]]]:
+    def patch_block(
+        self, infos: Sequence[SlideInfo]
+    ) -> Iterator[tuple[Pixels, list[PatchOutcome]]]:
         """The readable ones of at most `block_tiles` images, and each image's outcome."""
+        paths = [str(info.path) for info in infos]
         with self._slot() as slot:
             try:
-                outcomes = self.call("patches", reader_calls.read_patches, paths, slot)
+                outcomes = self.call("patches", _read_patches, paths, slot)
             except SlideError:
                 yield self._one_by_one(paths, slot)
             else:
@@ -120,13 +166,13 @@ class Readers:
                 yield slot.tiles(self._memory, readable), outcomes
 
     def _one_by_one(self, paths: Sequence[str], slot: Slot) -> tuple[Pixels, list[PatchOutcome]]:
-        """Find the image that took its reader down, and keep the others."""
+        """Read each image alone, so that the one that crashes a reader costs no other."""
         pixels, outcomes = [slot.tiles(self._memory, 0)], []
         for path in paths:
             try:
-                outcomes += self.call(path, reader_calls.read_patches, [path], slot)
+                outcomes += self.call(path, _read_patches, [path], slot)
             except SlideError as error:
-                outcomes.append(str(error))
+                outcomes.append(error.message)
             if not isinstance(outcomes[-1], str):
                 pixels.append(slot.tiles(self._memory, 1).copy())
         return np.concatenate(pixels), outcomes
@@ -139,13 +185,104 @@ class Readers:
         for item in usable:
             total = len(item.infos if isinstance(item, PatchJob) else item.tiles)
             rows = np.linspace(0, total - 1, min(share, total)).astype(np.int64)
-            if isinstance(item, PatchJob):
-                with self.patch_block([str(item.infos[row].path) for row in rows]) as (pixels, _):
-                    samples.append(pixels.copy())
-                continue
-            try:
-                with self.slide_block(item.job, item.tiles[rows]) as (pixels, _):
-                    samples.append(pixels.copy())
-            except SlideError:
-                continue  # It is reported when its turn comes.
+            block = (
+                self.patch_block([item.infos[row] for row in rows])
+                if isinstance(item, PatchJob)
+                else self.slide_block(item.job, item.tiles[rows])
+            )
+            # A slide that fails here is reported when its turn comes.
+            with suppress(SlideError), block as (pixels, _):
+                samples.append(pixels.copy())
         return np.concatenate(samples) if samples else None
+
+
+# The functions below run in the reader processes.
+
+
+def _plan_job(job: SlideJob) -> PlannedSlide:
+    slide, name = _open_cached(job), job.source.id
+    if job.like:
+        planned = _copy_plan(job.like, name)
+    else:
+        planned = plan_slide(slide, job.tiling, annotations=job.annotations, slide_id=name)
+    scale = "given" if job.source.mpp else "file" if slide.mpp_in_file else "fallback"
+    if scale == "file" and not math.isclose(job.fallback_mpp or slide.mpp, slide.mpp, rel_tol=0.05):
+        log.warning(
+            Message(
+                "{} keeps its own scale of {:.4g} µm/px: {slide_mpp} is for slides that have "
+                "none. To overrule a file, use a table's `mpp` column.",
+                name,
+                slide.mpp,
+            )
+        )
+    notes = {"scale": scale, "empty": planned.why_empty, "blurred": planned.blurred}
+    settings = {name: value for name, value in notes.items() if value}
+    info = replace(
+        job.info,
+        tiles=len(planned.tiles),
+        settings=json.dumps(settings | settings_of(job.info)),
+        mpp=slide.mpp,
+        width_px=slide.width_px,
+        height_px=slide.height_px,
+        origin_x_px=slide.origin_px[0],
+        origin_y_px=slide.origin_px[1],
+    )
+    return PlannedSlide(job, info, planned)
+
+
+def _read_slide_block(job: SlideJob, tiles: TilePlan, slot: Slot) -> Focus:
+    slide, pixels = _open_cached(job), slot.tiles(_shared_memory(slot.descriptor), len(tiles))
+    read_tiles(slide, tiles, pixels)
+    return focus_as_read(slide, tiles, pixels)
+
+
+def _read_patches(paths: Sequence[str], slot: Slot) -> list[PatchOutcome]:
+    """Fill the slot with the readable images. For each path: its width and height, or why not."""
+    free = iter(slot.tiles(_shared_memory(slot.descriptor), len(paths)))
+    outcomes: list[PatchOutcome] = []
+    for path in paths:
+        try:
+            pixels = load_image(Path(path))
+        except SlideError as error:
+            outcomes.append(error.message)
+            continue
+        next(free)[:] = resize(pixels, slot.tile_px, slot.tile_px)
+        outcomes.append((pixels.shape[1], pixels.shape[0]))
+    return outcomes
+
+
+@cache
+def _shared_memory(descriptor: int) -> mmap.mmap:
+    return mmap.mmap(descriptor, 0)
+
+
+def _open_cached(job: SlideJob) -> Slide:
+    """Open a slide, and close the one that was used longest ago."""
+    slide = _open_slides.pop(job, None) or open_slide(
+        job.source.path, mpp=job.source.mpp, fallback_mpp=job.fallback_mpp, icc=job.tiling.icc
+    )
+    _open_slides[job] = slide
+    if len(_open_slides) > _SLIDES_KEPT_OPEN:
+        _open_slides.pop(next(iter(_open_slides))).close()
+    return slide
+
+
+@cache
+def _slides_of(folder: Path) -> tuple[Collection, dict[str, StoredSlide]]:
+    collection = Collection(folder)
+    return collection, {slide.slide_id: slide for slide in collection.slides()}
+
+
+def _copy_plan(folder: Path, slide_id: str) -> SlidePlan:
+    """The plan that a slide had in another collection."""
+    collection, slides = _slides_of(folder)
+    coords, sizes, labels = collection.footprints(slides[slide_id])
+    assert coords is not None
+    picture, tissue = collection.picture_path(slide_id), collection.tissue_path(slide_id)
+    measures = read_measures(collection, slides[slide_id])
+    return SlidePlan(
+        TilePlan(coords, sizes, tuple(labels) if any(labels) else None),
+        picture.read_bytes() if picture.exists() else b"",
+        tissue.read_text("utf-8") if tissue.exists() else "",
+        appearance=measures.appearance if measures else None,
+    )

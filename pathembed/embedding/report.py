@@ -1,18 +1,16 @@
-"""What a run did, while it runs and afterwards."""
+"""The report of a run, and its progress bar."""
 
-import json
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Self
 
-from pathembed.embedding.jobs import Job, PatchJob, PlannedSlide, Written
-from pathembed.embedding.readers import Planned
-from pathembed.embedding.selection import Selection
-from pathembed.errors import Failure
-from pathembed.progress import progress_bar
+from pathembed.embedding.jobs import Job, PatchJob, Planned, PlannedSlide, Written, settings_of
+from pathembed.errors import Failure, Message
 from pathembed.slides.focus import BLURRED_SLIDE
-from pathembed.summaries import brief
+from pathembed.slides.planning import SPARSE_TISSUE
+from pathembed.store.records import SlideInfo
+from pathembed.support.progress import progress_bar
+from pathembed.support.text import brief
 
 log = logging.getLogger(__name__)
 
@@ -52,16 +50,9 @@ class EmbedReport:
     export_seconds: float = 0.0
     blurred: dict[str, float] = field(default_factory=dict)
 
-    @classmethod
-    def of_selection(cls, work: Selection) -> Self:
-        report = cls(skipped=len(work.skipped))
-        for failure in work.failed:
-            report.record(failure)
-        return report
-
     @property
     def tiles_per_second(self) -> float | None:
-        """Without the export, which no later run repeats."""
+        """The rate of the run, leaving out the export, which no later run repeats."""
         return self.tiles / (self.seconds - self.export_seconds) if self.runtime else None
 
     @property
@@ -71,38 +62,38 @@ class EmbedReport:
         return max(stages, key=stages.__getitem__) if self.runtime and stages else None
 
     def record(self, outcome: Written | Planned) -> None:
-        if isinstance(outcome, Failure):
-            self.failed.append(outcome)
-            log.warning("%s", outcome.reason)
-            return
-        if isinstance(outcome, PlannedSlide):
-            infos = [info := outcome.info]
-            self.planned.append(SlidePreview(info.slide_id, str(info.path), info.mpp, info.tiles))
-        else:
-            infos = list(outcome.infos if isinstance(outcome, PatchJob) else outcome.header.slides)
-        if isinstance(outcome, Written) and outcome.blurred and outcome.blurred >= BLURRED_SLIDE:
-            self.blurred[infos[0].slide_id] = outcome.blurred
+        """Count a finished file, a failure, or in a dry run a planned job."""
+        infos: Sequence[SlideInfo] = ()
+        match outcome:
+            case Failure():
+                self.failed.append(outcome)
+                log.warning(outcome.reason)
+            case PatchJob():
+                infos = outcome.infos
+            case PlannedSlide(info=info):
+                infos = [info]
+                preview = SlidePreview(info.slide_id, str(info.path), info.mpp, info.tiles)
+                self.planned.append(preview)
+            case Written():
+                infos = outcome.header.slides
+                if outcome.blurred and outcome.blurred >= BLURRED_SLIDE:
+                    self.blurred[infos[0].slide_id] = outcome.blurred
         self.embedded += len(infos)
         for info in infos:
             self.tiles += info.tiles
             if not info.tiles:
                 self.empty.append(info.slide_id)
-                why = json.loads(info.settings or "{}").get("empty", "has no tissue")
-                log.warning("%s %s, so it has 0 tiles.", info.path, why)
+                why = settings_of(info).get("empty", "has no tissue")
+                advice = Message(" Lower {min_tissue} to get some.") if why == SPARSE_TISSUE else ""
+                log.warning(Message("{} {}, so it has 0 tiles.{}", info.path, why, advice))
 
     def __repr__(self) -> str:
-        return brief(
-            self,
-            "tiles",
-            "seconds",
-            embedded=self.embedded,
-            skipped=self.skipped,
-            failed=len(self.failed),
-        )
+        counts = {"embedded": self.embedded, "skipped": self.skipped, "failed": len(self.failed)}
+        return brief(self, "tiles", "seconds", **counts)
 
 
 class Progress:
-    """A bar over tiles. Slides not planned yet are taken to be like those that are."""
+    """A bar over tiles. Its total assumes that the slides to come are like those seen so far."""
 
     def __init__(self, jobs: Sequence[Job], *, shown: bool) -> None:
         self._patches = sum(len(job.infos) for job in jobs if isinstance(job, PatchJob))
@@ -113,7 +104,8 @@ class Progress:
         self.advance = self._bar.update
         self._seen = self._tiles = 0
 
-    def following(self, planned: Iterable[Planned]) -> Iterator[Planned]:
+    def track(self, planned: Iterable[Planned]) -> Iterator[Planned]:
+        """Pass the jobs on, and correct the total by each."""
         for item in planned:
             if not isinstance(item, PatchJob):
                 self._count_slide(len(item.tiles) if isinstance(item, PlannedSlide) else 0)

@@ -1,1 +1,1 @@
-"""From a torch model to a checked repository entry."""
+"""Turn a torch model or an ONNX file into a checked entry of a model repository."""

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal
 
-DEFAULT_ENCODER = "dinov2-small"
+DEFAULT_ENCODER = "pathembed-small"
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 _HALVES = (0.5, 0.5, 0.5)
@@ -18,7 +19,10 @@ TEXTURE = "texture of block4_conv3"
 
 @dataclass(frozen=True)
 class Blueprint:
-    """`options` are timm's arguments for `architecture`, or transformers' whole configuration."""
+    """How to build a network and pool its output.
+
+    `options` are timm's arguments for `architecture`, or transformers' whole configuration.
+    """
 
     architecture: str
     pooling: str
@@ -30,7 +34,7 @@ class Blueprint:
 class BuiltIn:
     """An encoder whose preprocessing and pooling are pinned here, whatever the hub says later.
 
-    A `blueprint` without options that names transformers takes them from the weights' folder.
+    A transformers `blueprint` has no options here: they are read from the weights' folder.
     """
 
     name: str
@@ -46,12 +50,20 @@ class BuiltIn:
     """Where to get weights that are not on the hub."""
     gated: bool = False
     input_px: int = 224
+    tile_px: int | None = None
+    """The side of a new collection's tiles, if they are shrunk to `input_px`."""
+    mix_file: Path | None = None
+    """A fitted mix of its layers, which takes the place of its pooling."""
     mean: tuple[float, ...] = IMAGENET_MEAN
     std: tuple[float, ...] = IMAGENET_STD
 
     @property
     def access(self) -> str:
         return "gated" if self.gated else "open" if self.hub_id else "file"
+
+    @property
+    def origin(self) -> str:
+        return self.hub_id or self.download or ""
 
 
 def _transformers(model_type: str, pooling: str = CLASS_TOKEN) -> Blueprint:
@@ -63,7 +75,7 @@ def _vit(architecture: str, pooling: str = CLASS_TOKEN, **options: Any) -> Bluep
 
 
 def _plain_vit(size: str, patch_px: int) -> Blueprint:
-    """As in the first DINO, without LayerScale."""
+    """A ViT without LayerScale, as in the first DINO."""
     return Blueprint(f"vit_{size}_patch{patch_px}_224", CLASS_TOKEN, {"img_size": 224})
 
 
@@ -151,9 +163,18 @@ _RESNET50 = BuiltIn(
     hub_id="timm/resnet50.a1_in1k",
     revision="767268603ca0cb0bfe326fa87277f19c419566ef",
 )
+_DINOV2_SMALL = replace(_dinov2("small", 384), revision="ed25f3a31f01632728cabb09d1542f84ab7b0056")
 
 BUILT_INS = (
-    replace(_dinov2("small", 384), revision="ed25f3a31f01632728cabb09d1542f84ab7b0056"),
+    # Collections are made again from this name, so another mix would need another name.
+    replace(
+        _DINOV2_SMALL,
+        name=DEFAULT_ENCODER,
+        input_px=168,
+        tile_px=224,
+        mix_file=Path(__file__).with_name("pathembed-small.safetensors"),
+    ),
+    _DINOV2_SMALL,
     _dinov2("base", 768),
     _dinov2("large", 1024),
     replace(_dinov2("large", 1024), name="dinov2-large-252", input_px=252),
@@ -197,7 +218,7 @@ BUILT_INS = (
         licence="non-commercial",
         hub_id="owkin/phikon-v2",
     ),
-    *(_lunit(it, _RESNET50.blueprint, 2048, f"{it}_rn50") for it in ("bt", "mocov2", "swav")),
+    *(_lunit(ssl, _RESNET50.blueprint, 2048, f"{ssl}_rn50") for ssl in ("bt", "mocov2", "swav")),
     _lunit("vits16", _plain_vit("small", 16), 384, "dino_vit_small_patch16"),
     _lunit("vits8", _plain_vit("small", 8), 384, "dino_vit_small_patch8"),
     _kaiko("vits16", _plain_vit("small", 16), 384),

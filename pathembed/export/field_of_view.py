@@ -1,4 +1,4 @@
-"""The tiles that suit a model: those that it was trained on, where that is known."""
+"""Cut tiles that show as much tissue as a model's training tiles did, where that is known."""
 
 import logging
 import math
@@ -6,14 +6,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from pathembed.repository.description import ModelDescription
+from pathembed.errors import Message
+from pathembed.export.repository.description import ModelDescription
 from pathembed.slides.tiling import SCALE_TOLERANCE, Tiling
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 def default_tiling(model: ModelDescription, given: Mapping[str, Any]) -> Tiling:
-    """The model's own tiling, with the fields of `Tiling` that are `given` in place of its own."""
+    """The model's own tiling, in which the `given` fields of `Tiling` are replaced."""
     tiling = Tiling(model.mpp or Tiling.mpp, model.input_px, scale_tolerance=SCALE_TOLERANCE)
     if model.tile_px:
         tiling = replace(tiling, tile_px=model.tile_px)
@@ -30,16 +31,20 @@ def report_field_of_view(model: ModelDescription, tiling: Tiling) -> None:
         return
 
     def was_trained_on(size_um: float) -> bool:
-        return any(math.isclose(size_um, it, rel_tol=SCALE_TOLERANCE) for it in model.field_um)
+        return any(math.isclose(size_um, own, rel_tol=SCALE_TOLERANCE) for own in model.field_um)
 
     cut = _listed(tiling.sizes_um)
     if all(map(was_trained_on, tiling.sizes_um)):
-        logger.info("Slides are cut into tiles of %s µm, as %s was trained on.", cut, model.name)
+        log.info("Slides are cut into tiles of %s µm, as %s was trained on.", cut, model.name)
     else:
-        logger.warning(
-            "%s was trained on tiles of %s µm, and this collection's show %s µm. To keep its "
-            "field of view, leave out --mpp, --tile-size, --field-um and --like.",
-            *(model.name, _listed(model.field_um), cut),
+        log.warning(
+            Message(
+                "{} was trained on tiles of {} µm, and this collection's show {} µm. To keep its "
+                "field of view, leave out {mpp}, {tile_size}, {field_um} and {like}.",
+                model.name,
+                _listed(model.field_um),
+                cut,
+            )
         )
 
 

@@ -1,4 +1,4 @@
-"""ONNX Runtime's quantiser, set up for convolutional networks and for transformers."""
+"""Make an int8 entry with ONNX Runtime's quantiser. This runs in a child process."""
 
 import math
 from collections import Counter
@@ -8,26 +8,24 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from pathembed.arrays import Pixels, Vectors
-from pathembed.errors import ParityError, UsageError
-from pathembed.export.parity_check import agreement
-from pathembed.repository.description import INPUT_NAME
-from pathembed.repository.entry import Entry, open_entry, publish, staging
-from pathembed.repository.fingerprint import fingerprint
-from pathembed.repository.parity import row_cosines
-from pathembed.repository.sessions import open_session, run_session
+from pathembed.errors import Message, ParityError, UsageError
+from pathembed.export.graphs.editing import ONE_FILE_BYTES
+from pathembed.export.repository.description import INPUT_NAME, fingerprint
+from pathembed.export.repository.entry import Entry, publish, staging
+from pathembed.export.repository.parity import cosine_summary, row_cosines
+from pathembed.export.repository.sessions import open_session, run_session
+from pathembed.support.arrays import Pixels, Vectors
 
 # isort: split
-# Only now, with the runtime's telemetry turned off.
+# This must follow the import of `sessions`, which turns the runtime's telemetry off.
 from onnxruntime import quantization
 
 _HELD_OUT_EVERY = 4
 _USELESS_COSINE = 0.8
-_ONE_FILE_BYTES = 1_500_000_000
 
 
-class _Feed:
-    """The calibrator's reader. It keeps each layer's output, so tiles go one at a time."""
+class _CalibrationReader:
+    """Gives the calibrator one tile at a time, since it keeps every layer's output in memory."""
 
     def __init__(self, tiles: Pixels) -> None:
         self._inputs = ({INPUT_NAME: tile[None]} for tile in tiles)
@@ -36,29 +34,29 @@ class _Feed:
         return next(self._inputs, None)
 
 
-def publish_int8(original_path: str, tiles_path: str, target: str) -> Entry:
-    original = open_entry(Path(original_path))
-    tiles = np.load(tiles_path)
+def export_int8(original: Entry, tiles: Pixels, target: Path) -> Entry:
+    """Calibrate on three quarters of `tiles`, and measure the drift from fp32 on the others."""
+    model = original.description
     held_out = np.arange(len(tiles)) % _HELD_OUT_EVERY == 0
-    with staging(Path(target).parent) as onnx_path:
+    with staging(target.parent) as onnx_path:
         _write_int8(original, tiles[~held_out], onnx_path)
         cosines = row_cosines(
             _encode(onnx_path, tiles[held_out]), _encode(original.onnx_path, tiles[held_out])
         )
         if cosines.mean() < _USELESS_COSINE:
+            drift = f"{model.name} has a mean cosine of only {cosines.mean():.3f} to fp32"
             raise ParityError(
-                f"Not published: in int8, {original.description.name} has a mean cosine of only "
-                f"{cosines.mean():.3f} to fp32. Use --precision auto with this model."
+                Message("Not published: in int8, {}. Use {precision:auto} with this model.", drift)
             )
         tensors = map(onnx.numpy_helper.to_array, onnx.load(onnx_path).graph.initializer)
         description = replace(
-            original.description,
-            name=Path(target).name,
-            fingerprint=fingerprint(tensors, {"int8_of": original.description.fingerprint}),
+            model,
+            name=target.name,
+            fingerprint=fingerprint(tensors, {"int8_of": model.fingerprint}),
             precision="int8",
             refetchable=False,
-            quantized_from=original.description.fingerprint,
-            **agreement(cosines),
+            quantized_from=model.fingerprint,
+            **cosine_summary(cosines),
         )
         return publish(onnx_path, description)
 
@@ -75,13 +73,13 @@ def _write_int8(original: Entry, tiles: Pixels, path: Path) -> None:
     shared = {
         "per_channel": True,
         "weight_type": quantization.QuantType.QInt8,
-        "use_external_data_format": weight_bytes > _ONE_FILE_BYTES,
+        "use_external_data_format": weight_bytes > ONE_FILE_BYTES,
     }
-    if _is_convolutional(model):
+    if _is_mostly_convolutions(model):
         quantization.quantize_static(
             model,
             path,
-            _Feed(tiles),
+            _CalibrationReader(tiles),
             quant_format=quantization.QuantFormat.QDQ,
             activation_type=quantization.QuantType.QUInt8,
             **shared,
@@ -91,7 +89,7 @@ def _write_int8(original: Entry, tiles: Pixels, path: Path) -> None:
         quantization.quantize_dynamic(model, path, op_types_to_quantize=["MatMul"], **shared)
 
 
-def _is_convolutional(model: onnx.ModelProto) -> bool:
+def _is_mostly_convolutions(model: onnx.ModelProto) -> bool:
     sizes = {tensor.name: math.prod(tensor.dims) for tensor in model.graph.initializer}
     weights: Counter[str] = Counter()
     for node in model.graph.node:

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pathembed.arrays import Integers, Mask, Vectors
-from pathembed.mil.marks import content_mark
-from pathembed.progress import progress_bar
+from pathembed.mil.scorer import content_hash
 from pathembed.store.collection import Collection
 from pathembed.store.records import StoredSlide
+from pathembed.support.arrays import Integers, Mask, Vectors
+from pathembed.support.progress import progress_bar
 
 CACHE_BYTES = 512 << 20
 _LEAST_SPREAD = 0.01
@@ -25,11 +25,15 @@ class Scaling:
 
 
 def floored(spread: Vectors) -> Vectors:
-    """A feature that barely varies in training must not swamp the others when it does vary."""
+    """Spreads with a floor, so that a feature that barely varied in training swamps no others."""
     typical = np.median(spread[spread > 0]) if spread.any() else 1
     return np.where(spread > 0, np.maximum(spread, _LEAST_SPREAD * typical), typical).astype(
         np.float32
     )
+
+
+def scaling_of_means(means: Vectors) -> Scaling:
+    return Scaling(means.mean(axis=0, dtype=float).astype(np.float32), floored(means.std(axis=0)))
 
 
 class Bags:
@@ -50,7 +54,7 @@ class Bags:
         self._cache: dict[int, Vectors] = {}
         self.sizes = np.zeros(len(slides), np.int64)
         self.means, self._variances = np.empty((2, len(slides), collection.recipe.dim), np.float32)
-        self.marks: dict[int, list[str]] = {}
+        self.hashes: dict[int, list[str]] = {}
         room = CACHE_BYTES
         bags = self.stream(np.arange(len(slides)))
         for at, bag in enumerate(
@@ -88,8 +92,11 @@ class Bags:
     def _read(self, at: int) -> Vectors:
         slides = self._slides[at]
         parts = [self._collection.read(slide).features for slide in slides]
-        if at not in self.marks:
-            self.marks[at] = list(map(content_mark, parts))
+        if at not in self.hashes:
+            self.hashes[at] = list(map(content_hash, parts))
         if self._kept is not None:
-            parts = [it[self._kept[one.slide_id]] for one, it in zip(slides, parts, strict=True)]
+            parts = [
+                features[self._kept[slide.slide_id]]
+                for slide, features in zip(slides, parts, strict=True)
+            ]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)

@@ -2,55 +2,98 @@
 
 import logging
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Self
+from itertools import compress
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pathembed.arrays import Integers, Mask
-from pathembed.cohort.tissue_model import TileClasses, TissueChoice
-from pathembed.errors import CohortError, UsageError
-from pathembed.mil.outcomes import Outcome, cell_of, cells_of, outcome_of_case, outcomes_of
+from pathembed.errors import CohortError, Message, Option, UsageError
+from pathembed.mil.follow_up import event_column
+from pathembed.mil.outcomes import Outcome, disagreeing, outcomes_of
 from pathembed.mil.settings import TASKS
-from pathembed.store.collection import Collection
-from pathembed.store.listing import Listing
+from pathembed.quality.duplicates import Duplicate, find_duplicates
+from pathembed.stats.metrics import Predictions, predict
+from pathembed.store.columns import Columns
+from pathembed.store.groups import (
+    Grouping,
+    grouping_of,
+    linked,
+    person_of,
+    require_known_groups,
+    require_patients,
+)
 from pathembed.store.records import StoredSlide
-from pathembed.summaries import some_names
-from pathembed.tables.cells import number, plain, warn_of_doubtful_classes
-from pathembed.tables.conditions import Where, accepted, conditions_of, unmatched
+from pathembed.store.selection import select
+from pathembed.store.snapshot import Snapshot
+from pathembed.support.arrays import Integers, Mask, Vectors, numbered
+from pathembed.support.text import some_names, warn_about
+from pathembed.tables.cells import number
+from pathembed.tables.cohort import Classes, is_outcome
+from pathembed.tables.conditions import Where, conditions_of
 from pathembed.tables.reading import column_name
+from pathembed.tissue.model import TissueChoice
+from pathembed.tissue.tile_classes import TileClasses
 
 log = logging.getLogger(__name__)
-UNSOUND = "have features that fail their check"
-OTHER_TASKS = "To predict a number, use --task regress, or for a time --task survival."
+
+
+DAMAGED = "have features that are damaged or missing"
+FILTERED = "do not meet the filter on"
+OTHER_TASKS = Message("To predict a number, use {task:regress}, or for a time {task:survival}.")
 _MOST_NUMERIC_CLASSES = 10
 _VALUE_STRATA = 4
 
 
 class LeftOut(dict[str, list[str]]):
-    """Slide ids by the reason why they count for nothing."""
+    """The ids of the slides that are left out, by the reason."""
 
     def keep(
-        self, slides: Sequence[StoredSlide], kept: Sequence[object], reason: str, sequel: str = ""
+        self, slides: Sequence[StoredSlide], kept: Sequence[object], reason: str, effect: str = ""
     ) -> list[StoredSlide]:
-        """The slides that are `kept`. With a `sequel`, the others are warned of."""
-        if lost := [it.slide_id for it, stays in zip(slides, kept, strict=True) if not stays]:
+        """Return the slides that are `kept`, and note the others under `reason`.
+
+        With an `effect`, such as "are left out", it also warns of them.
+        """
+        if lost := [slide.slide_id for slide, stays in zip(slides, kept, strict=True) if not stays]:
             self[reason] = lost
-            if sequel:
-                log.warning("%d slides %s, and %s: %s", len(lost), reason, sequel, some_names(lost))
-        return [it for it, stays in zip(slides, kept, strict=True) if stays]
+            if effect:
+                warn_about(f"slides {reason}, and {effect}", lost)
+        return [slide for slide, stays in zip(slides, kept, strict=True) if stays]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, kw_only=True)
+class Study:
+    """What is to be predicted, and from which slides. The fields are keywords of `train_mil`."""
+
+    label: str
+    positive: str | None = None
+    task: str = "classify"
+    event: str | None = None
+    group: str | None = None
+    by: str | None = None
+    covariates: Sequence[str] = ()
+    where: Where | None = ()
+    tissue: str | Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if self.task not in TASKS:
+            raise UsageError(Message("{task} must be one of {}.", ", ".join(TASKS)))
+        if self.positive is not None and self.task != "classify":
+            raise UsageError(Message("{positive} is for {task:classify}."))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Cohort:
-    """A bag is the tiles of its `members`: one slide, or all those of a case.
+    """The bags of a study, with their targets.
 
-    To classify, `targets` index `classes`, as does `positive`, which is None past two classes.
-    Otherwise they are values or times, and `classes` name the two ends of the scale.
+    A bag is the tiles of its `members`: one slide, or all those of a case. To classify, `targets`
+    index `classes`, as does `positive`, which is None past two classes. Otherwise they are values
+    or times, and `classes` name the two ends of the scale.
     """
 
     label: str
@@ -62,13 +105,17 @@ class Cohort:
     by: str = "slide"
     event: str | None = None
     events: Mask | None = None
-    group: str | None = None
+    grouping: Grouping | None = None
+    duplicates: Sequence[Duplicate] = ()
+    covariates: Sequence[str] = ()
     left_out: Mapping[str, list[str]] = field(default_factory=dict)
     tissue: TissueChoice | None = None
+    kept_tiles: Mapping[str, Mask] | None = None
+    """By slide id, which tiles are of the `tissue`."""
 
     @cached_property
     def slides(self) -> list[StoredSlide]:
-        """The first of each bag."""
+        """The first slide of each bag."""
         return [members[0] for members in self.members]
 
     @property
@@ -78,160 +125,219 @@ class Cohort:
     @cached_property
     def cases(self) -> Integers:
         """A number for each bag's case."""
-        return np.unique([slide.case_id for slide in self.slides], return_inverse=True)[1]
+        return numbered([slide.case_id for slide in self.slides])
+
+    @property
+    def group(self) -> str | None:
+        return self.grouping.column if self.grouping else None
+
+    @cached_property
+    def patients(self) -> Integers:
+        """As `cases`, but cases that share a patient's id or a duplicate slide are one."""
+        place = {slide.slide_id: at for at, slide in enumerate(self._every_slide)}
+        both = (pair for pair in self.duplicates if {pair.first, pair.second} <= place.keys())
+        pairs = [(place[pair.first], place[pair.second]) for pair in both]
+        return self._joined(self.cases, list(map(person_of, self._every_slide)), pairs)
+
+    @cached_property
+    def _every_slide(self) -> list[StoredSlide]:
+        return [slide for bag in self.members for slide in bag]
+
+    def _joined(
+        self, of_bags: Integers, of_slides: Sequence[str], pairs: Sequence[tuple[int, int]] = ()
+    ) -> Integers:
+        sizes = np.array(list(map(len, self.members)))
+        joined = linked(np.repeat(of_bags, sizes), of_slides, pairs=pairs)
+        return np.asarray(joined[sizes.cumsum() - 1])
 
     @cached_property
     def groups(self) -> Integers:
-        """A number for what must stay in one fold with each bag. A case joins all its groups."""
-        from scipy.sparse import coo_array
-        from scipy.sparse.csgraph import connected_components
+        """Each bag's group, which stays in one fold. Groups that share a patient are one."""
+        if self.grouping is None:
+            return self.patients
+        names = [self.grouping.names[slide.slide_id] for slide in self._every_slide]
+        return self._joined(self.patients, names)
 
-        if self.group is None:
-            return self.cases
-        names = [plain(cell_of(it, self.group)).casefold() for bag in self.members for it in bag]
-        cases = np.repeat(self.cases, list(map(len, self.members)))
-        nodes = cases.max() + 1 + np.unique(names, return_inverse=True)[1]
-        links = coo_array((np.ones(len(cases)), (cases, nodes)), (nodes.max() + 1,) * 2)
-        return np.asarray(connected_components(links, directed=False)[1][self.cases], np.int64)
+    def predictions(self, rows: Integers, outputs: Vectors, threshold: float | None) -> Predictions:
+        """A model's `outputs` for the bags `rows`, beside the truth."""
+        predicted = predict(outputs, self.positive, threshold)
+        events = None if self.events is None else self.events[rows]
+        units = self.cases[rows], self.groups[rows]
+        return Predictions(self.targets[rows], outputs, predicted, *units, self.task, events)
 
     @cached_property
     def strata(self) -> Integers:
-        """What the folds get in proportion: classes, events, or quarters of the values."""
+        """What the folds are stratified by: classes, events, or the quartiles of the values."""
         if self.task == "classify":
             return self.targets
         if self.events is not None:
-            return np.unique(self.events, return_inverse=True)[1]
+            return numbered(self.events)
         edges = np.quantile(self.targets, np.linspace(0, 1, _VALUE_STRATA + 1)[1:-1])
-        return np.unique(np.digitize(self.targets, edges), return_inverse=True)[1]
+        return numbered(np.digitize(self.targets, edges))
 
 
 def usable_slides(
-    slides: Sequence[StoredSlide], where: Where | None, left_out: LeftOut
+    snapshot: Snapshot, slides: Sequence[StoredSlide], where: Where | None, left_out: LeftOut
 ) -> list[StoredSlide]:
-    """Those that meet the conditions, and have tiles."""
-    by_column, everyone = defaultdict(list), slides
-    for condition in conditions_of(where):
-        by_column[condition.column].append(condition)
-    for column, conditions in by_column.items():
-        cells_of(everyone, column)
-        values = {cell_of(slide, column) for slide in everyone}
-        if strays := unmatched(conditions, values, 0):
-            log.warning("No slide has %s as its %s.", some_names(strays), column)
-        wanted, rule = accepted(conditions, values), " or ".join(map(str, conditions))
-        met = [cell_of(slide, column) in wanted for slide in slides]
-        if not (slides := left_out.keep(slides, met, f"do not meet the filter on {column}")):
-            raise CohortError(f"No slide is left by --where {rule}.")
+    """Those of a snapshot's `slides` that meet the conditions, and have tiles."""
+    conditions = conditions_of(where)
+    selection = select(snapshot, conditions, annotations=False)
+    rule = " and ".join(map(str, conditions))
+    if selection.partial:
+        raise CohortError(
+            Message("{where} {} takes only some tiles of a slide, and a bag holds them all.", rule)
+        )
+    unwanted = {
+        slide.slide_id for slide in compress(snapshot.slides, ~selection.wanted) if slide.tiles
+    }
+    met = [slide.slide_id not in unwanted for slide in slides]
+    columns = " and ".join(dict.fromkeys(condition.column for condition in conditions))
+    slides = left_out.keep(slides, met, f"{FILTERED} {columns}")
     if not any(slide.tiles for slide in slides):
+        if not all(met):
+            raise CohortError(Message("No slide is left by {where} {}.", rule))
         empty = some_names([slide.slide_id for slide in slides]) or "the collection"
         raise CohortError(f"There is no slide with tiles. Empty: {empty}.")
-    return left_out.keep(slides, [it.tiles for it in slides], "have no tiles", "are left out")
-
-
-@dataclass(frozen=True)
-class ChosenTiles:
-    """By slide id, which of its tiles are of the `tissue`."""
-
-    tissue: TissueChoice
-    masks: Mapping[str, Mask]
-
-    @classmethod
-    def of(cls, collection: Collection, listing: Listing, names: str | Sequence[str]) -> Self:
-        tissue = TissueChoice.of(collection, names)
-        classes, slides = TileClasses.of(collection, listing, tissue.model), listing.slides
-        masks = {it.slide_id: tissue.takes(classes.of_slide(at)) for at, it in enumerate(slides)}
-        return cls(tissue, masks)
-
-    def holders(self, slides: Sequence[StoredSlide], left_out: LeftOut) -> list[StoredSlide]:
-        holding = [self.masks[slide.slide_id].any() for slide in slides]
-        if not any(holding):
-            raise CohortError(f"No slide has a tile of {self.tissue}.")
-        return left_out.keep(slides, holding, f"have no tile of {self.tissue}", "are left out")
+    return left_out.keep(slides, [slide.tiles for slide in slides], "have no tiles", "are left out")
 
 
 def bags_by(slides: Sequence[StoredSlide], by: str) -> dict[str, list[StoredSlide]]:
     if by not in ("slide", "case"):
-        raise UsageError(f"--by must be slide or case, not {by!r}.")
+        raise UsageError(Message("{by} must be slide or case, not {!r}.", by))
     bags = defaultdict(list)
     for slide in slides:
         bags[slide.case_id if by == "case" else slide.slide_id].append(slide)
     return bags
 
 
+def unit_of(slides: Sequence[StoredSlide], outcomes: Mapping[str, Outcome], task: str) -> str:
+    """The case, if cases are known and each one's slides agree on the outcome."""
+    is_known = any(slide.case_id != slide.slide_id for slide in slides)
+    return (
+        "case" if is_known and not disagreeing(bags_by(slides, "case"), outcomes, task) else "slide"
+    )
+
+
 def labelled_bags(
-    bags: Mapping[str, list[StoredSlide]], task: str, label: str, event: str | None, out: LeftOut
+    bags: Mapping[str, list[StoredSlide]],
+    outcomes: Mapping[str, Outcome],
+    task: str,
+    columns: Sequence[str | None],
+    left_out: LeftOut,
 ) -> dict[str, Outcome]:
-    """The outcome of each bag that has one."""
+    """The outcome of each bag that has one. `outcomes` are by slide id, from the `columns`."""
+    if disputed := disagreeing(bags, outcomes, task):
+        cause = f"The slides of some cases have different labels, such as {disputed[0]}"
+        raise CohortError(Message("{}. Use {by:slide}.", cause))
+    found = {
+        name: outcomes[slide.slide_id]
+        for name, members in bags.items()
+        for slide in reversed(members)
+        if slide.slide_id in outcomes
+    }
     slides = [slide for members in bags.values() for slide in members]
-    outcomes = outcomes_of(slides, task, label, event)
-    found = {name: outcome_of_case(name, members, outcomes, task) for name, members in bags.items()}
-    columns = " or ".join(column_name(it) for it in (label, event) if it)
-    kept = [found[name] for name, members in bags.items() for _ in members]
-    out.keep(slides, kept, f"have no {columns} (blank, or marked as missing)", "count in no metric")
-    return {name: outcome for name, outcome in found.items() if outcome}
+    kept = [name in found for name, members in bags.items() for _ in members]
+    lacking = " or ".join(event_column(column) for column in columns if column)
+    left_out.keep(
+        slides, kept, f"have no {lacking} (blank, or marked as missing)", "count in no metric"
+    )
+    return found
 
 
-def select_cohort(
-    slides: Sequence[StoredSlide],
-    label: str,
-    positive: str | None,
-    *,
-    task: str = "classify",
-    event: str | None = None,
-    group: str | None = None,
-    by: str = "slide",
-    where: Where | None = (),
-    left_out: LeftOut | None = None,
-    chosen_tiles: ChosenTiles | None = None,
-) -> Cohort:
-    """With two classes and no `positive`, the later in alphabetical order is the positive one."""
-    if task not in TASKS:
-        raise UsageError(f"--task must be one of {', '.join(TASKS)}.")
-    if positive is not None and task != "classify":
-        raise UsageError("--positive is for --task classify.")
-    left_out, column = LeftOut(left_out or {}), column_name(label)
-    slides = usable_slides(slides, where, left_out)
-    if chosen_tiles:
-        slides = chosen_tiles.holders(slides, left_out)
-    if group := group and column_name(group):
-        placed = cells_of(slides, group)
-        kept = [slide.slide_id in placed for slide in slides]
-        slides = left_out.keep(slides, kept, f"have no {group}", "are left out")
-    bags = bags_by(slides, by)
-    outcomes = labelled_bags(bags, task, label, event, left_out)
-    labels = [outcome.label for outcome in outcomes.values()]
-    events = np.array([it.event for it in outcomes.values()], bool) if event else None
-    if task == "classify":
-        classes, chosen = _classes(column, labels, positive)
-        targets = np.array(list(map(classes.index, labels)))
-    else:
-        scale = "risk" if event else column
-        classes, chosen = (f"lower {scale}", f"higher {scale}"), 1
-        targets = np.array(list(map(number, labels)))
-        if len(set(targets)) < 2:
-            raise CohortError(f"Training needs slides that differ in {column}.")
+def select_cohort(snapshot: Snapshot, study: Study) -> Cohort:
+    """The bags that have all that the study needs."""
+    left_out = LeftOut({DAMAGED: list(snapshot.left_out)} if snapshot.left_out else {})
+    slides = usable_slides(snapshot, snapshot.slides, study.where, left_out)
+    tissue, kept_tiles = None, None
+    if study.tissue:
+        tissue = TissueChoice.of(snapshot, study.tissue)
+        kept_tiles = _tiles_of(snapshot, tissue)
+        has_tissue = [kept_tiles[slide.slide_id].any() for slide in slides]
+        if not any(has_tissue):
+            raise CohortError(f"No slide has a tile of {tissue}.")
+        slides = left_out.keep(slides, has_tissue, f"have no tile of {tissue}", "are left out")
+    label, event = column_name(study.label), study.event
+    of_slides = outcomes_of(snapshot, slides, study.task, label, event)
+    bags = bags_by(slides, by := study.by or unit_of(slides, of_slides, study.task))
+    outcomes = labelled_bags(bags, of_slides, study.task, (label, event), left_out)
+    if not outcomes:
+        raise CohortError(f"No slide has both a {label} and a {event}.")
+    members = [bags[name] for name in outcomes]
+    require_patients(slides := [slide for bag in members for slide in bag])
+    if grouping := grouping_of(snapshot, slides, study.group):
+        if study.group is None:
+            require_known_groups(grouping)
+        places = Counter(
+            case for case, _ in {(each.case_id, grouping.names[each.slide_id]) for each in slides}
+        )
+        warn_about(
+            f"cases have slides of more than one {grouping.column}, and each counts as one "
+            "patient. If they are not, give them case ids that differ",
+            sorted(case for case, count in places.items() if count > 1),
+        )
+    covariates = list(dict.fromkeys(map(Columns(snapshot).require, study.covariates)))
+    own = label, event and event_column(event)
+    for option, columns in (
+        ("group", [grouping.column] if grouping else []),
+        ("covariates", covariates),
+    ):
+        for column in columns:
+            if column in own or (event and is_outcome(column)):
+                raise UsageError(
+                    Message("{} is an outcome, so it cannot be {}.", column, Option(option))
+                )
+    classes, targets, positive = _targets(study, label, [each.label for each in outcomes.values()])
+    events = np.array([each.event for each in outcomes.values()], bool) if event else None
     if events is not None and events.sum() < 2:
         raise CohortError(f"Training needs events, and {event} has {events.sum()}.")
-    members = [bags[name] for name in outcomes]
-    event = event and column_name(event)
-    study = (task, by, event, events, group or None, left_out)
-    tissue = chosen_tiles.tissue if chosen_tiles else None
-    return Cohort(column, members, classes, targets, chosen, *study, tissue)
+    return Cohort(
+        label=label,
+        members=members,
+        classes=classes,
+        targets=targets,
+        positive=positive,
+        task=study.task,
+        by=by,
+        event=event,
+        events=events,
+        grouping=grouping,
+        duplicates=find_duplicates(snapshot),
+        covariates=covariates,
+        left_out=left_out,
+        tissue=tissue,
+        kept_tiles=kept_tiles,
+    )
 
 
-def _classes(
-    column: str, labels: Sequence[str], positive: str | None
-) -> tuple[tuple[str, ...], int | None]:
-    classes = tuple(sorted(set(labels)))
-    if len(classes) < 2:
-        raise CohortError(f"Every labelled slide is {classes[0]!r}. Training needs two classes.")
-    if len(classes) > _MOST_NUMERIC_CLASSES and all(math.isfinite(number(it)) for it in classes):
+def _tiles_of(snapshot: Snapshot, tissue: TissueChoice) -> dict[str, Mask]:
+    classes, slides = TileClasses.of(snapshot, tissue.model), enumerate(snapshot.slides)
+    return {slide.slide_id: tissue.takes(classes.of_slide(at)) for at, slide in slides}
+
+
+def _targets(
+    study: Study, column: str, labels: Sequence[str]
+) -> tuple[tuple[str, ...], NDArray[Any], int | None]:
+    """A cohort's `classes`, `targets` and `positive`."""
+    if study.task != "classify":
+        if len(set(values := np.array(list(map(number, labels))))) < 2:
+            raise CohortError(f"Training needs slides that differ in {column}.")
+        scale = "risk" if study.event else column
+        return (f"lower {scale}", f"higher {scale}"), values, 1
+    classes = Classes(labels)
+    if len(names := classes.names) < 2:
+        raise CohortError(f"Every labelled slide is {names[0]!r}. Training needs two classes.")
+    if len(names) > _MOST_NUMERIC_CLASSES and all(math.isfinite(number(name)) for name in names):
         log.warning(
-            "%s holds %d numbers, each taken as a class. %s", column, len(classes), OTHER_TASKS
+            Message(
+                "{} holds {} numbers, each taken as a class. {}", column, len(names), OTHER_TASKS
+            )
         )
-    warn_of_doubtful_classes(column, classes)
-    positive = positive and plain(positive)
-    if positive is not None and (len(classes) > 2 or positive not in classes):
+    classes.warn_of_doubts(column)
+    positive = 1 if study.positive is None else int(classes.numbers([study.positive])[0])
+    if study.positive is not None and (len(names) > 2 or positive < 0):
         raise UsageError(
-            f"--positive must name one of two classes, and {column} has {some_names(classes)}."
+            Message(
+                "{positive} must name one of two classes, and {} has {}.", column, some_names(names)
+            )
         )
-    return classes, classes.index(positive or classes[1]) if len(classes) == 2 else None
+    return tuple(names), classes.numbers(labels), positive if len(names) == 2 else None

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pathembed.arrays import Integers
+from pathembed.support.arrays import Integers
 
 REDUCED_DIM = 512
 ATTENTION_DIM = 128
@@ -17,7 +17,7 @@ HASH_MULTIPLIER = 48271
 def scoring_split(tiles: int, pseudo_bags: int, salt: int) -> Integers:
     """Each tile's pseudo-bag outside training: pseudo-random, and simple enough for a graph.
 
-    Each run of `pseudo_bags` tiles is dealt out from a hashed start, so sizes are within one.
+    Each run of `pseudo_bags` tiles is spread from a hashed start, so their sizes are within one.
     """
     at = np.arange(tiles)
     mixed = (at // pseudo_bags + salt) * HASH_MULTIPLIER % HASH_MODULUS
@@ -46,7 +46,11 @@ class GatedAttention(nn.Module):
 
 
 class Dtfd(nn.Module):
-    """`positive` ranks instances for MaxS and MaxMinS; if None, a pseudo-bag's own class does."""
+    """The two-tier network.
+
+    MaxS and MaxMinS rank a pseudo-bag's tiles by the class `positive`, or if that is None by the
+    class that is predicted for the pseudo-bag.
+    """
 
     def __init__(self, dim: int, classes: int, distill: str, positive: int | None) -> None:
         super().__init__()
@@ -92,5 +96,5 @@ class Dtfd(nn.Module):
 
 
 def membership(pseudo_bag_of: Integers, device: torch.device) -> Tensor:
-    """A row for each pseudo-bag that has a tile."""
+    """A mask [pseudo-bags, tiles] of which tile is in which. Empty pseudo-bags get no row."""
     return torch.from_numpy(pseudo_bag_of == np.unique(pseudo_bag_of)[:, None]).to(device)

@@ -1,17 +1,18 @@
-"""What is to be predicted of each slide, from its metadata: a class, a number or a survival."""
+"""Reading what a model is to predict from the metadata: a class, a number or a survival time."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from pathembed.errors import CohortError, UsageError
+from pathembed.errors import CohortError, Message, Option, UsageError
+from pathembed.mil.follow_up import complete_times, event_column, read_events
+from pathembed.store.columns import Columns, cell
 from pathembed.store.records import StoredSlide
-from pathembed.summaries import some_names
+from pathembed.store.snapshot import Snapshot
+from pathembed.support.text import some_names
 from pathembed.tables.cells import as_label, number
+from pathembed.tables.cohort import spelling
 from pathembed.tables.reading import column_name
-
-_EVENTS = {"1": True, "true": True, "yes": True, "dead": True, "deceased": True}
-_EVENTS |= {"0": False, "false": False, "no": False, "alive": False, "living": False}
 
 
 @dataclass(frozen=True)
@@ -22,70 +23,61 @@ class Outcome:
     event: bool | None = None
 
 
-def cells_of(slides: Sequence[StoredSlide], name: str) -> dict[str, str]:
+def cells_of(snapshot: Snapshot, slides: Sequence[StoredSlide], name: str) -> dict[str, str]:
     """A column by slide id, less the blank cells and those that are marked as missing."""
-    column = column_name(name)
-    cells = {it.slide_id: text for it in slides if (text := as_label(cell_of(it, column)))}
-    if not cells:
-        columns = sorted({name for slide in slides for name in slide.metadata})
+    column = Columns(snapshot).require(name)
+    texts = {slide.slide_id: as_label(cell(snapshot.recipe, slide, column)) for slide in slides}
+    if not any(texts.values()):
         raise CohortError(
-            f"No slide has a value in the column {name!r}. The columns are: "
-            f"{', '.join(columns) or 'none'}. `pathembed metadata TABLE` adds more."
+            f"None of these slides has a {column}. `pathembed metadata TABLE` adds it."
         )
-    return cells
-
-
-def cell_of(slide: StoredSlide, column: str) -> str:
-    ids = {"slide_id": slide.slide_id, "case_id": slide.case_id}
-    return ids.get(column) or slide.metadata.get(column, "")
+    return {slide_id: text for slide_id, text in texts.items() if text}
 
 
 def outcomes_of(
-    slides: Sequence[StoredSlide], task: str, label: str, event: str | None
+    snapshot: Snapshot, slides: Sequence[StoredSlide], task: str, label: str, event: str | None
 ) -> dict[str, Outcome]:
-    """By slide id, for the slides that have all of one."""
+    """The outcomes by slide id. A slide that lacks its label or its event has none."""
     if (task == "survival") != (event is not None):
         raise UsageError(
-            "--task survival and --event COLUMN go together. --label is then the time, and the "
-            "event column holds 1 for an event and 0 for a case that was censored."
+            Message(
+                "{task:survival} and {event} go together. {label} is then the time, and the "
+                "event column holds 1 for an event and 0 for a case that was censored."
+            )
         )
-    labels = cells_of(slides, label)
+    labels = cells_of(snapshot, slides, label)
     if task != "classify":
         _require_numbers(labels, column_name(label), task)
     if event is None:
         return {name: Outcome(text) for name, text in labels.items()}
-    events = cells_of(slides, event)
-    meanings = {text: _event(text) for text in set(events.values())}
-    if unknown := sorted(text for text, meaning in meanings.items() if meaning is None):
-        raise CohortError(
-            f"{event} must hold 1 for an event and 0 for none, and holds {some_names(unknown)}."
-        )
-    return {it: Outcome(labels[it], meanings[events[it]]) for it in labels if it in events}
-
-
-def _event(text: str) -> bool | None:
-    """cBioPortal writes 1:DECEASED."""
-    value = number(code := text.partition(":")[0])
-    return _EVENTS.get(code.casefold() if math.isnan(value) else f"{value:g}")
+    events = read_events(slides, event, cells_of(snapshot, slides, event_column(event)))
+    times = complete_times(slides, column_name(label), labels, events, event)
+    return {name: Outcome(times[name], events[name]) for name in times if name in events}
 
 
 def _require_numbers(labels: Mapping[str, str], column: str, task: str) -> None:
-    if words := sorted({it for it in labels.values() if not math.isfinite(number(it))}):
+    if words := sorted({label for label in labels.values() if not math.isfinite(number(label))}):
         raise CohortError(
-            f"--task {task} needs numbers in {column}, which holds {some_names(words)}. "
-            "Correct or clear those with `pathembed metadata`."
+            Message(
+                "{} needs numbers in {}, which holds {}. Correct or clear those with `pathembed "
+                "metadata`.",
+                Option("task", task),
+                column,
+                some_names(words),
+            )
         )
-    if task == "survival" and (early := [it for it in labels if number(labels[it]) < 0]):
+    if task == "survival" and (early := [name for name in labels if number(labels[name]) < 0]):
         raise CohortError(f"A time cannot be negative, and {column} is in {some_names(early)}.")
 
 
-def outcome_of_case(
-    case_id: str, slides: Sequence[StoredSlide], outcomes: Mapping[str, Outcome], task: str
-) -> Outcome | None:
-    """The one that its slides agree on."""
-    found = [outcomes[it.slide_id] for it in slides if it.slide_id in outcomes]
-    if len({(it.label if task == "classify" else number(it.label), it.event) for it in found}) > 1:
-        raise CohortError(
-            f"The slides of some cases have different labels, such as {case_id}. Use --by slide."
-        )
-    return found[0] if found else None
+def disagreeing(
+    bags: Mapping[str, Sequence[StoredSlide]], outcomes: Mapping[str, Outcome], task: str
+) -> list[str]:
+    """The bags whose slides have different outcomes."""
+    meaning = spelling if task == "classify" else number
+
+    def count(slides: Sequence[StoredSlide]) -> int:
+        found = (outcomes[slide.slide_id] for slide in slides if slide.slide_id in outcomes)
+        return len({(meaning(outcome.label), outcome.event) for outcome in found})
+
+    return [name for name, slides in bags.items() if count(slides) > 1]

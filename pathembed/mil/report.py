@@ -1,85 +1,66 @@
 """A study's report and figures, and the other files that `mil train` writes beside its model."""
 
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from pathembed.files import replacing
-from pathembed.lean import needed_for
-from pathembed.mil.cohort import Cohort
-from pathembed.mil.findings import Findings, columns_for_breakdown
-from pathembed.mil.metrics import HEADLINES, TITLES, Estimate
-from pathembed.mil.predictions_file import PREDICTIONS_NAME, Tested, write_predictions
+from pathembed.mil.cohort import FILTERED, Cohort
+from pathembed.mil.comparison import PREDICTIONS_NAME, write_predictions
+from pathembed.mil.findings import Findings, Subgroup
+from pathembed.mil.folds import OWN_SPLITS, Fold
+from pathembed.mil.follow_up import event_column
 from pathembed.mil.results import MilResult
-from pathembed.mil.settings import Settings
-from pathembed.mil.split_files import OWN_SPLITS
-from pathembed.pages import write_page
-from pathembed.store.recipe import Recipe
+from pathembed.mil.settings import MODELS, Settings
+from pathembed.stats.metrics import HEADLINES, OF_A_CLASS, TITLES
+from pathembed.support.dependencies import needed_for
+from pathembed.support.files import write_file, write_json
+from pathembed.support.reports import write_page
+from pathembed.support.text import some_names, with_flags
 from pathembed.tables.writing import write_csv
 
 REPORT_NAME = "report.html"
-_FIGURES = ("roc", "precision-recall", "calibration", "scatter", "kaplan-meier")
+_FIGURES = ("roc", "precision-recall", "calibration", "confusion", "scatter", "kaplan-meier")
 FIGURE_FILES = tuple(f"report-{name}.svg" for name in _FIGURES)
 REPORTS = (REPORT_NAME, PREDICTIONS_NAME, OWN_SPLITS, "metrics.json", *FIGURE_FILES)
 BASELINES = {
-    "classify": "logistic regression",
+    "classify": "a linear discriminant",
     "regress": "ridge regression",
     "survival": "a Cox model",
 }
+_CLINICAL_MODELS = BASELINES | {"classify": "logistic regression"}
 
 
 def write_reports(
     out: Path,
     result: MilResult,
     cohort: Cohort,
-    tested: Tested,
-    recipe: Recipe,
+    folds: Sequence[Fold],
+    found: Findings,
     settings: Settings,
-    breakdown: str | Sequence[str] = (),
+    breakdown: Sequence[str],
 ) -> list[str]:
-    """Returns the names of the figures' files."""
-    write_predictions(out, cohort, tested)
+    """Write the predictions, splits, metrics and report. Returns the figures' file names."""
+    write_predictions(out, cohort, folds, found.answers)
     splits = (
         (fold.number, part, slide.slide_id, slide.case_id)
-        for fold, _, _ in tested
+        for fold in folds
         for part, bags in fold.parts.items()
         for at in bags
         for slide in cohort.members[at]
     )
     write_csv(out / OWN_SPLITS, ("fold", "part", "slide_id", "case_id"), splits)
-    with replacing(out / "metrics.json") as partial:
-        partial.write_text(json.dumps(result.as_json(), indent=2) + "\n")
-    found = Findings(
-        task=cohort.task,
-        label=cohort.label,
-        by=cohort.by,
-        classes=cohort.classes,
-        positive=cohort.positive,
-        threshold=result.threshold,
-        parts=[ours for _, ours, _ in tested],
-        baseline=[theirs for _, _, theirs in tested],
-        slides=[cohort.slides[at] for fold, _, _ in tested for at in fold.test],
-        left_out=cohort.left_out,
-    )
+    write_json(out / "metrics.json", with_flags(result.as_json()))
     warnings = list(result.warnings)
     if any(fold.leaked_cases for fold in result.folds):
         warnings.append("These figures are optimistic: the splits test cases that they train on.")
-    columns = [*filter(None, [cohort.group]), *columns_for_breakdown(found.slides, breakdown)]
+    training = {**asdict(settings), "folds": len(result.folds), "tissue": cohort.tissue}
     return write_study(
         out / REPORT_NAME,
         found,
-        {"DTFD-MIL": result.metrics, "Baseline": result.baseline, "Difference": result.gain},
-        columns=[it for it in columns if it != cohort.event],
-        recipe=recipe,
-        training={
-            **asdict(settings),
-            "folds": len(result.folds),
-            "group": cohort.group,
-            "tissue": cohort.tissue,
-        },
+        columns=[column for column in breakdown if column != event_column(cohort.event or "")],
+        training=training,
         warnings=warnings,
         result=result,
     )
@@ -88,39 +69,58 @@ def write_reports(
 def write_study(
     path: Path,
     found: Findings,
-    estimates: Mapping[str, Mapping[str, Estimate]],
     *,
     columns: Sequence[str],
-    recipe: Recipe,
     training: Mapping[str, Any],
     warnings: Sequence[str],
     result: MilResult | None = None,
 ) -> list[str]:
-    """The page, with each figure beside it as NAME-FIGURE.svg. `result` is of cross-validation."""
+    """Write the report, and each figure beside it as NAME-FIGURE.svg. Returns the figures' names.
+
+    `result` is given for a cross-validation, and not for a scored cohort.
+    """
     with needed_for("A report with figures"):
         from pathembed.mil.figures import figures
 
     drawn = {f"{path.stem}-{name}.svg": (caption, svg) for name, caption, svg in figures(found)}
     for name, (_, svg) in drawn.items():
-        with replacing(path.with_name(name)) as partial:
-            partial.write_bytes(svg)
+        write_file(path.with_name(name), svg)
     packages = ["pathembed", *(("torch", "scikit-learn") if result else ())]
     write_page(
         path,
         "pathembed.mil",
         "report.html",
         found=found,
-        cases=len({slide.case_id for slide in found.slides}),
-        estimates=estimates,
+        summary=found.summary,
         titles=TITLES,
         headlines=HEADLINES[found.task],
+        of_a_class=OF_A_CLASS,
+        models=MODELS,
         figures=drawn,
-        breakdowns={it: list(found.broken_down(it)) for it in columns if it != found.label},
+        breakdowns=dict(_breakdowns(found, columns)),
+        left_out={
+            reason: (len(names), "" if reason.startswith(FILTERED) else some_names(names))
+            for reason, names in found.left_out.items()
+        },
         baseline=BASELINES[found.task],
+        clinical=_CLINICAL_MODELS[found.task],
         versions=", ".join(f"{name} {version(name)}" for name in packages),
-        recipe=recipe,
+        recipe=found.recipe,
         training=training,
         warnings=warnings,
         result=result,
     )
     return list(drawn)
+
+
+def _breakdowns(
+    found: Findings, columns: Sequence[str]
+) -> Iterator[tuple[str, tuple[list[str], list[Subgroup]]]]:
+    """Each column that says something, with the metrics that it has and its rows."""
+    group, headlines = found.summary.group, HEADLINES[found.task]
+    for column in dict.fromkeys(filter(None, [group, *columns])):
+        rows = [] if column == found.label else found.broken_down(column)
+        names = [name for name in headlines if any(name in row.estimates for row in rows)]
+        # Without any AUC, the column restates the label. A hospital's accuracy still matters.
+        if headlines[0] in names or (names and column == group):
+            yield column, (names, rows)

@@ -1,5 +1,6 @@
 """A saved slide classifier, and which embeddings it accepts. Nothing here needs torch."""
 
+import hashlib
 import json
 import logging
 from contextlib import suppress
@@ -10,26 +11,31 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pathembed.arrays import Integers, Vectors
-from pathembed.cohort.tissue_model import TissueChoice
-from pathembed.errors import CohortError, RecipeError, UnusableFileError
-from pathembed.files import as_path
-from pathembed.mil.marks import content_mark
-from pathembed.mil.metrics import predict
-from pathembed.repository.scorer import open_scorer_entry
-from pathembed.repository.scorer_session import ScorerSession
+from pathembed.errors import CohortError, Message, RecipeError, UnusableFileError
+from pathembed.export.repository.scorer import ScorerSession, open_scorer_entry
+from pathembed.mil.comparators import Comparators
+from pathembed.stats.metrics import predict
 from pathembed.store.collection import Collection
-from pathembed.store.origin import UNNAMED
-from pathembed.store.recipe import Recipe
+from pathembed.store.groups import hospital_of_slide, person_of
+from pathembed.store.recipe import UNNAMED, Recipe
+from pathembed.store.records import StoredSlide
+from pathembed.support.arrays import Integers, Vectors
+from pathembed.support.files import as_path
+from pathembed.tables.cohort import spelling
+from pathembed.tissue.model import TissueChoice
 
 if TYPE_CHECKING:
     from pathembed.mil.large_bags import Bf16Session
-
 log = logging.getLogger(__name__)
+
+
 _SAMPLED_SLIDES, _SAMPLED_ROWS = 32, 512
 _LEAST_PROFILE_SHARE, _LEAST_CORRELATION, _LEAST_PROFILE_DIM = 0.1, 0.25, 64
 _LARGE_BAG_VALUES = 30_000_000
-_VOUCH = "If you know that one encoder made both in the same way, add --same-encoder."
+_SAME_ENCODER_ADVICE = Message(
+    "If you know that one encoder made both in the same way, add {same_encoder}."
+)
+_CONTENT_ROWS = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,15 +72,20 @@ class Scorer:
         self.training = model.training
         self.seen = frozenset(model.seen)
         self.tissue = TissueChoice.from_json(model.tissue, entry.path) if model.tissue else None
+        self.comparators = Comparators.from_json(model.comparators) if model.comparators else None
         self._model, self._entry = model, entry
-        # Rounding could make the other distillations pick another tile. Format 1 keeps its answers.
+        # Only AFS may run in bf16, as rounding could make the other distillations pick another
+        # tile. Models of format 1 stay in fp32, so that their scores do not change.
         self._may_round = (
-            not exact and entry.format_version > 1 and model.training.get("distill") == "afs"
+            not exact
+            and entry.format_version > 1
+            and model.training.get("distill") == "afs"
+            and set(model.training.get("members", ())) != {"linear"}
         )
         self._session = ScorerSession(entry)
 
     def score(self, features: Vectors) -> BagScore:
-        """Score one bag, [tiles, dim]. The caller answers for its recipe."""
+        """Score one bag, [tiles, dim]. The caller must check its recipe."""
         rows = self._rows_of_tissue(features)
         probabilities, tiles = self._run(features if rows is None else features[rows])
         (predicted,) = predict(probabilities[None], self.positive_index, self.threshold)
@@ -84,6 +95,29 @@ class Scorer:
             return BagScore(said, {}, tiles, output, rows)
         by_class = dict(zip(self.classes, probabilities.tolist(), strict=True))
         return BagScore(self.classes[predicted], by_class, tiles, rows=rows)
+
+    def knows_by_id(self, slide: StoredSlide) -> tuple[bool, bool]:
+        """Whether it was trained on a slide with this id, and on a case or patient with this one's.
+
+        Hospitals number their own patients, so at one that it never saw, an id means nothing.
+        """
+        hospital = hospital_of_slide(slide)
+        if (
+            self.training.get("knows_hospitals")
+            and hospital
+            and hospital_hash(hospital) not in self.seen
+        ):
+            return False, False
+        is_seen = slide_hash(slide.slide_id) in self.seen
+        return is_seen, is_seen or not self.seen.isdisjoint(patient_hashes(slide))
+
+    def baseline_outputs(self, features: Vectors, scored: BagScore) -> Vectors | None:
+        """What the linear baseline says of a bag that was `scored`. Early models saved none."""
+        if self.comparators is None:
+            return None
+        kept = features if scored.rows is None else features[scored.rows]
+        outputs = self.comparators.baseline.outputs(kept.mean(axis=0, dtype=float, keepdims=True))
+        return np.asarray(outputs[0])
 
     def _rows_of_tissue(self, features: Vectors) -> Integers | None:
         if self.tissue is None:
@@ -113,11 +147,18 @@ class Scorer:
         vouchable = ours.dim == theirs.dim and None in (ours.source, theirs.source)
         if vouchable and same_encoder:
             return
-        if (ours.fingerprint, ours.dim) != (theirs.fingerprint, theirs.dim):
-            fix = _VOUCH if vouchable else "Embed the slides with the model's encoder."
+        if not ours.has_same_model(theirs):
+            fix = (
+                _SAME_ENCODER_ADVICE if vouchable else "Embed the slides with the model's encoder."
+            )
             raise RecipeError(
-                f"The model was trained on another recipe, {_named(ours)}, than that of "
-                f"{collection.folder}, {_named(theirs)}. {fix}"
+                Message(
+                    "The model was trained on another recipe, {}, than that of {}, {}. {}",
+                    _model_title(ours),
+                    collection.folder,
+                    _model_title(theirs),
+                    fix,
+                )
             )
         changes = ours.tiling_changes(theirs)
         if changes.keys() - {"sample", "seed", "scale_tolerance"}:
@@ -136,33 +177,61 @@ class Scorer:
             self._require_resemblance(collection)
 
     def _require_resemblance(self, collection: Collection) -> None:
-        """Tell nameless encoders of one width apart by which of their features are large."""
+        """Refuse features of an unnamed encoder whose means do not correlate with the model's."""
         slides = [slide for slide in collection.slides() if slide.tiles]
         samples = []
         for slide in slides[:: 1 + len(slides) // _SAMPLED_SLIDES]:
             with suppress(UnusableFileError):  # It is named when it is scored.
-                rows = slice(min(slide.tiles, _SAMPLED_ROWS))
-                samples.append(collection.read_rows(slide.file, rows).features)
-        if not samples or any(content_mark(sample) in self.seen for sample in samples):
+                samples.append(
+                    collection.reader.read(slide.file, slide.rows[:_SAMPLED_ROWS]).features
+                )
+        if not samples or any(content_hash(sample) in self.seen for sample in samples):
             return
         trained = np.array(self._model.feature_mean)
         found = np.mean([sample.mean(axis=0, dtype=float) for sample in samples], axis=0)
-        telling = max(trained.var(), found.var()) / self._model.feature_variance
-        if len(trained) >= _LEAST_PROFILE_DIM and telling > _LEAST_PROFILE_SHARE:
+        profile_share = max(trained.var(), found.var()) / self._model.feature_variance
+        if len(trained) >= _LEAST_PROFILE_DIM and profile_share > _LEAST_PROFILE_SHARE:
             correlation = np.cov(trained, found, bias=True)[0, 1] / (
                 trained.std() * found.std() or 1
             )
             if correlation < _LEAST_CORRELATION:
                 raise RecipeError(
-                    f"The features in {collection.folder} seem to be of another recipe than the "
-                    f"model's: their means correlate at only {correlation:.2f}. {_VOUCH}"
+                    Message(
+                        "The features in {} seem to be of another recipe than the model's: their "
+                        "means correlate at only {:.2f}. {}",
+                        collection.folder,
+                        correlation,
+                        _SAME_ENCODER_ADVICE,
+                    )
                 )
         log.warning(
-            "Neither these features nor the model's name their encoder. The scores mean something "
-            "only if it is the same one; --same-encoder says so."
+            Message(
+                "Neither these features nor the model's name their encoder. The scores mean "
+                "something only if it is the same one; {same_encoder} says so."
+            )
         )
 
 
-def _named(recipe: Recipe) -> str:
-    kind = "imported " if recipe.source is None else ""
-    return f"{kind}{recipe.encoder} (fingerprint {recipe.fingerprint[:12]}, {recipe.dim} wide)"
+def _model_title(recipe: Recipe) -> str:
+    return ("imported " if recipe.source is None else "") + recipe.model_title
+
+
+def slide_hash(slide_id: str) -> str:
+    return _digest(b"slide:" + slide_id.encode())
+
+
+def patient_hashes(slide: StoredSlide) -> list[str]:
+    return [_digest(b"case:" + name.encode()) for name in (slide.case_id, person_of(slide))]
+
+
+def hospital_hash(hospital: str) -> str:
+    return _digest(b"hospital:" + spelling(hospital).encode())
+
+
+def content_hash(features: Vectors) -> str:
+    """A hash of a bag's first rows, which recognises it under another name."""
+    return _digest(b"content:" + features[:_CONTENT_ROWS].tobytes())
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]

@@ -1,95 +1,47 @@
 """`mil score`: probabilities for a collection's slides or cases, and metrics against a label."""
 
 import logging
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pathembed.errors import CohortError, UnusableFileError
-from pathembed.files import as_path
-from pathembed.mil import metrics
-from pathembed.mil.cohort import UNSOUND, LeftOut, bags_by, labelled_bags, usable_slides
-from pathembed.mil.findings import Findings, columns_for_breakdown
-from pathembed.mil.marks import case_mark, content_mark, slide_mark
-from pathembed.mil.metrics import Estimate
-from pathembed.mil.outcomes import Outcome
-from pathembed.mil.scorer import BagScore, NoSuchTissueError, Scorer
-from pathembed.progress import progress_bar
-from pathembed.repository.scorer import OUTPUTS
+from pathembed.errors import CohortError, Message, UnusableFileError
+from pathembed.mil.cohort import DAMAGED, LeftOut, bags_by, labelled_bags, unit_of, usable_slides
+from pathembed.mil.external import (
+    ALL_TRAINED_ON,
+    findings_of,
+    is_evidence,
+    predictions_of,
+    write_report,
+)
+from pathembed.mil.findings import columns_for_breakdown
+from pathembed.mil.outcomes import Outcome, outcomes_of
+from pathembed.mil.results import Score, Scores
+from pathembed.mil.scorer import (
+    BagScore,
+    NoSuchTissueError,
+    Scorer,
+    content_hash,
+)
+from pathembed.stats import metrics
+from pathembed.stats.intervals import Estimate
 from pathembed.store.collection import Collection
+from pathembed.store.groups import grouping_of
+from pathembed.store.integrity import warn_of_unusable
 from pathembed.store.records import StoredSlide, Tiles
-from pathembed.store.soundness import warn_of_unusable
-from pathembed.summaries import brief, some_names
-from pathembed.tables.cells import number, plain
+from pathembed.store.snapshot import Snapshot
+from pathembed.support.files import as_path
+from pathembed.support.progress import progress_bar
+from pathembed.support.text import some_names, warn_about
+from pathembed.tables.cells import plain
+from pathembed.tables.cohort import hospital_columns, spelling
 from pathembed.tables.conditions import Where
 
-if TYPE_CHECKING:
-    import pandas as pd
-
 log = logging.getLogger(__name__)
-_OF_SOME_TASKS = ("value", "risk", "event")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Score:
-    """One slide, or with no `slide_id` one case.
-
-    `trained_on` says that the model has seen the slide (by id or by content), and
-    `case_trained_on` that it has seen it or another of its case.
-    """
-
-    slide_id: str | None
-    case_id: str
-    prediction: str
-    probabilities: dict[str, float]
-    trained_on: bool
-    case_trained_on: bool
-    tiles: int
-    label: str | None
-    value: float | None = None
-    """Of a regression model, which has no `probabilities`."""
-    risk: float | None = None
-    """Of a survival model: the log of the hazard, against the median training case's."""
-    event: bool | None = None
-
-    def to_json(self) -> dict[str, Any]:
-        """Less the fields of other tasks."""
-        return {k: v for k, v in vars(self).items() if v is not None or k not in _OF_SOME_TASKS}
-
-    def as_row(self) -> dict[str, Any]:
-        """With a column `p_CLASS` for each class."""
-        values = {name: value for name, value in self.to_json().items() if name != "probabilities"}
-        return values | {f"p_{name}": p for name, p in self.probabilities.items()}
-
-
-class Scores(list[Score]):
-    """A list that a notebook shows as a table."""
-
-    def __init__(self, scores: Iterable[Score] = ()) -> None:
-        super().__init__(scores)
-        self.left_out: list[str] = []
-        """The slides or cases that have no score, as some of their features fail."""
-
-    def __repr__(self) -> str:
-        return brief(
-            self,
-            count=len(self),
-            predicted=dict(Counter(it.prediction for it in self if it.value is None)),
-        )
-
-    def _repr_html_(self) -> str:
-        return self.to_frame().to_html(index=False, max_rows=20, float_format="{:.4f}".format)
-
-    def to_frame(self) -> "pd.DataFrame":
-        """A row for each score, with a column `p_CLASS` for each class."""
-        import pandas as pd
-
-        return pd.DataFrame(score.as_row() for score in self)
 
 
 def score_slides(
@@ -97,7 +49,7 @@ def score_slides(
     model: Scorer | Path | str,
     *,
     slide_ids: str | Sequence[str] | None = None,
-    by: str = "slide",
+    by: str | None = None,
     where: Where | None = (),
     label: str | None = None,
     event: str | None = None,
@@ -107,63 +59,83 @@ def score_slides(
     same_encoder: bool = False,
     progress: bool = False,
 ) -> Scores:
-    """Score all slides, or those named. `by="case"` pools each case's tiles into one bag.
+    """Score all slides or cases, by the unit that the model learnt from, or the slides named.
 
-    `where` picks a cohort. `label`, and `event` for survival, are metadata columns to carry along
-    for `score_metrics`. `html` is a file for their report, broken down by the columns in
-    `breakdown`. `heatmaps` is a folder.
+    `by="case"` pools each case's tiles into one bag, and `where` picks a cohort. `label`, and
+    `event` for survival, are the metadata columns that the result's `summary` is measured against.
+    `html` is a file for its report, broken down by the columns in `breakdown`. `heatmaps` is a
+    folder.
     """
     scorer = model if isinstance(model, Scorer) else Scorer(model)
     source = Collection(collection)
     scorer.require_recipe(source, same_encoder=same_encoder)
-    left_out = LeftOut()
-    if scorer.by == "case" and by == "slide" and slide_ids is None:
-        log.warning("The model learnt from whole cases. --by case scores them in the same way.")
-    label = label or (scorer.label if html else None)
-    groups = bags_by(usable_slides(source.slides(slide_ids), where, left_out), by)
-    labels = _outcomes(groups, scorer, label, event or scorer.event, left_out) if label else {}
-    columns = columns_for_breakdown([it[0] for it in groups.values()], breakdown) if html else []
+    left_out, snapshot = LeftOut(), source.snapshot()
+    slides = usable_slides(snapshot, source.slides(slide_ids), where, left_out)
+    label, event = label or (scorer.label if html else None), event or scorer.event
+    of_slides = _outcomes(snapshot, slides, scorer, label, event) if label else {}
+    if by is None:
+        is_pooled = scorer.by == "case" and slide_ids is None
+        by = unit_of(slides, of_slides, scorer.task) if is_pooled else "slide"
+    bags = bags_by(slides, by)
+    labels = labelled_bags(bags, of_slides, scorer.task, (label, event), left_out) if label else {}
+    columns = columns_for_breakdown(snapshot, slides, breakdown) if html else []
+    group = scorer.training.get("group") or ""
+    has_group = any(group in slide.metadata for slide in slides) and not hospital_columns([group])
+    hospitals = grouping_of(snapshot, slides, group if has_group else None)
+    # An earlier release may have known each slide of a case as a case of its own.
+    cases = {slide.case_id for slide in slides}
+    siblings = (slide for slide in snapshot.slides if slide.case_id in cases)
+    seen_cases = {slide.case_id for slide in siblings if scorer.knows_by_id(slide)[1]}
     scores, shortfalls = Scores(), defaultdict(list)
-    lacking: list[str] = []
-    for name, members in progress_bar(groups.items(), desc="Scoring", unit=by, shown=progress):
-        tiles = [read for slide in members if (read := _read(source, slide)) is not None]
+    scored_bags, baselines = [], []
+    without_tissue: list[str] = []
+    for name, members in progress_bar(bags.items(), desc="Scoring", unit=by, shown=progress):
+        tiles = [rows for slide in members if (rows := _read(source, slide)) is not None]
         if len(tiles) < len(members):
             scores.left_out.append(name)
-            left_out.setdefault(UNSOUND, []).extend(it.slide_id for it in members)
+            left_out.setdefault(DAMAGED, []).extend(slide.slide_id for slide in members)
             continue
-        bags = [each.features for each in tiles]
+        parts = [each.features for each in tiles]
         try:
-            scored = scorer.score(bags[0] if len(bags) == 1 else np.concatenate(bags))
+            scored = scorer.score(bag := parts[0] if len(parts) == 1 else np.concatenate(parts))
         except NoSuchTissueError:
-            lacking += [it.slide_id for it in members]
+            without_tissue += [slide.slide_id for slide in members]
             continue
-        marks = [*(slide_mark(slide.slide_id) for slide in members), *map(content_mark, bags)]
-        trained_on = not scorer.seen.isdisjoint(marks)
+        by_id = any(scorer.knows_by_id(slide)[0] for slide in members)
+        if trained_on := by_id or not scorer.seen.isdisjoint(map(content_hash, parts)):
+            seen_cases.add(members[0].case_id)
+        scored_bags.append(members)
+        baselines.append(scorer.baseline_outputs(bag, scored) if name in labels else None)
         scores.append(
             Score(
-                slide_id=name if by == "slide" else None,
+                slide_id=members[0].slide_id if len(members) == 1 else None,
                 case_id=members[0].case_id,
                 prediction=scored.prediction,
                 probabilities=scored.probabilities,
                 trained_on=trained_on,
-                case_trained_on=trained_on or case_mark(members[0].case_id) in scorer.seen,
+                case_trained_on=False,
                 tiles=len(scored.tile_probabilities),
                 label=labels[name].label if name in labels else None,
                 event=labels[name].event if name in labels else None,
                 value=scored.output if scorer.task == "regress" else None,
                 risk=scored.output if scorer.task == "survival" else None,
+                hospital=hospitals.names[members[0].slide_id] if hospitals else None,
             )
         )
         if heatmaps is not None:
             for shortfall, slide_id in _write_heatmaps(heatmaps, members, tiles, scorer, scored):
                 shortfalls[shortfall].append(slide_id)
-    if lacking:
-        left_out[f"have no tile of {scorer.tissue}"] = lacking
-        shortfalls[f"have no tile of {scorer.tissue}, and so no score"] = lacking
+    scores[:] = [replace(each, case_trained_on=each.case_id in seen_cases) for each in scores]
+    if without_tissue:
+        left_out[f"have no tile of {scorer.tissue}"] = without_tissue
+        shortfalls[f"have no tile of {scorer.tissue}, and so no score"] = without_tissue
     for shortfall, names in shortfalls.items():
-        log.warning("%d slides %s: %s", len(names), shortfall, some_names(names))
-    if html:
-        _write_report(as_path(html), scores, scorer, groups, left_out, columns)
+        warn_about(Message("slides {}", shortfall), names)
+    if label:
+        found = findings_of(scores, scored_bags, baselines, scorer, by, hospitals, left_out)
+        scores.summary = found.summary if found else None
+        if html:
+            write_report(as_path(html), found, scores, scorer, columns)
     return scores
 
 
@@ -174,9 +146,11 @@ def _write_heatmaps(
     scorer: Scorer,
     scored: BagScore,
 ) -> Iterator[tuple[str, str]]:
-    """Yields what a slide's heatmap lacks, and its id. Each slide of a case is scored alone."""
-    from pathembed.mil.heatmap_files import write_heatmap
-    from pathembed.mil.heatmaps import heatmap_of
+    """Write a bag's heatmaps, and yield what each lacks with its slide's id.
+
+    Each slide of a case is scored alone for its heatmap.
+    """
+    from pathembed.mil.heatmaps import heatmap_of, write_heatmap
 
     for slide, rows in zip(members, tiles, strict=True):
         with suppress(NoSuchTissueError):
@@ -194,17 +168,18 @@ def _read(collection: Collection, slide: StoredSlide) -> Tiles | None:
 
 
 def _outcomes(
-    bags: Mapping[str, list[StoredSlide]],
-    scorer: Scorer,
-    label: str,
-    event: str | None,
-    left_out: LeftOut,
+    snapshot: Snapshot, slides: Sequence[StoredSlide], scorer: Scorer, label: str, event: str | None
 ) -> dict[str, Outcome]:
-    outcomes = labelled_bags(bags, scorer.task, label, event, left_out)
+    """By slide id, with the classes spelt as the model has them."""
+    outcomes = outcomes_of(snapshot, slides, scorer.task, label, event)
     if scorer.task != "classify":
         return outcomes
-    spelt = {plain(name): name for name in scorer.classes}
-    labels = {name: spelt.get(it.label, it.label) for name, it in outcomes.items()}
+    # An earlier release's model may have two classes that differ only in their spelling.
+    known = {key(name): name for key in (spelling, plain) for name in scorer.classes}
+    labels = {
+        name: known.get(each.label) or known.get(spelling(each.label), each.label)
+        for name, each in outcomes.items()
+    }
     if unknown := sorted(set(labels.values()) - set(scorer.classes)):
         raise CohortError(
             f"The model does not know the labels {some_names(unknown)}; its classes are "
@@ -216,77 +191,11 @@ def _outcomes(
 def score_metrics(scores: Sequence[Score], scorer: Scorer) -> dict[str, Estimate]:
     """Metrics of the labelled scores, at the model's own threshold, with 95% intervals.
 
-    With only one class among them, there are just the accuracy and the Brier score.
+    Patients that the model was trained on do not count. With only one class among the others,
+    there are just the accuracy and the Brier score.
     """
-    found = _predictions(scores, scorer)
-    for caveat in _caveats(scores, scorer):
-        log.warning("%s", caveat)
-    return metrics.estimates([found], scorer.positive_index)
-
-
-def _caveats(scores: Sequence[Score], scorer: Scorer) -> Iterator[str]:
-    labelled = [score for score in scores if score.label is not None]
-    if seen := sum(score.case_trained_on for score in labelled):
-        yield (
-            f"The model was trained on the cases of {seen} of these {len(labelled)} scores, so the "
-            "metrics are optimistic. Its report.html has the cross-validated ones."
-        )
-    absent = sorted(set(scorer.classes) - {score.label for score in labelled})
-    if scorer.task == "classify" and absent:
-        yield f"No label is {some_names(absent)}, which the metrics leave out."
-    if scorer.task == "survival" and not any(score.event for score in labelled):
-        yield "No case has the event, so there is no C-index."
-
-
-def _predictions(scores: Sequence[Score], scorer: Scorer) -> metrics.Predictions:
-    labelled = [score for score in scores if score.label is not None]
-    if not labelled:
+    if not any(score.label is not None for score in scores):
         raise CohortError("No score has a label. Give `score_slides` a label column.")
-    labels, task = [score.label or "" for score in labelled], scorer.task
-    if task == "classify":
-        targets = np.array(list(map(scorer.classes.index, labels)))
-        outputs = np.array([list(it.probabilities.values()) for it in labelled], np.float32)
-    else:
-        targets = np.array(list(map(number, labels)))
-        outputs = np.array([[getattr(it, OUTPUTS[task])] for it in labelled], np.float32)
-    return metrics.Predictions(
-        targets,
-        outputs,
-        metrics.predict(outputs, scorer.positive_index, scorer.threshold),
-        np.unique([score.case_id for score in labelled], return_inverse=True)[1],
-        task,
-        np.array([score.event for score in labelled], bool) if task == "survival" else None,
-    )
-
-
-def _write_report(
-    path: Path,
-    scores: Scores,
-    scorer: Scorer,
-    bags: Mapping[str, list[StoredSlide]],
-    left_out: LeftOut,
-    columns: Sequence[str],
-) -> None:
-    from pathembed.mil.report import write_study
-
-    part = _predictions(scores, scorer)
-    found = Findings(
-        task=scorer.task,
-        label=scorer.label,
-        by="case" if scores[0].slide_id is None else "slide",
-        classes=scorer.classes,
-        positive=scorer.positive_index,
-        threshold=scorer.threshold,
-        parts=[part],
-        slides=[bags[it.slide_id or it.case_id][0] for it in scores if it.label is not None],
-        left_out=left_out,
-    )
-    write_study(
-        path,
-        found,
-        {"DTFD-MIL": metrics.estimates([part], scorer.positive_index)},
-        columns=[it for it in columns if it != scorer.event],
-        recipe=scorer.recipe,
-        training=scorer.training,
-        warnings=list(_caveats(scores, scorer)),
-    )
+    if not (counted := list(filter(is_evidence, scores))):
+        raise CohortError(ALL_TRAINED_ON)
+    return metrics.estimates([predictions_of(counted, scorer)], scorer.positive_index)

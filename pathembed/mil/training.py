@@ -5,34 +5,33 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
-from pathembed.cohort.duplicates import find_duplicates
-from pathembed.errors import CohortError, UsageError
-from pathembed.files import as_path, replacing_together
-from pathembed.mil import metrics
+from pathembed.errors import CohortError, Message, UsageError
+from pathembed.export.repository.scorer import prepare_scorer_folder
 from pathembed.mil.bags import Bags
-from pathembed.mil.cohort import UNSOUND, ChosenTiles, Cohort, LeftOut, select_cohort
-from pathembed.mil.confounders import split_duplicates, suspects
+from pathembed.mil.cohort import Cohort, Study, select_cohort
+from pathembed.mil.comparators import ClinicalModel, Comparators, Covariate, LinearModel, design_of
+from pathembed.mil.confounders import confounders
 from pathembed.mil.cross_validation import FoldRun, cross_validate, threshold_of
-from pathembed.mil.findings import columns_for_breakdown
-from pathembed.mil.folds import Fold, make_folds
+from pathembed.mil.findings import Findings, columns_for_breakdown
+from pathembed.mil.folds import Fold, folds_from_files, leaked_cases, make_folds
 from pathembed.mil.report import FIGURE_FILES, REPORTS, write_reports
-from pathembed.mil.results import FoldResult, MilResult
+from pathembed.mil.results import OURS, FoldResult, MilResult
 from pathembed.mil.saving import save_model
 from pathembed.mil.settings import Settings
-from pathembed.mil.split_files import folds_from_files, leaked_cases
-from pathembed.repository.scorer import prepare_scorer_folder
-from pathembed.serving.torch_device import torch_device
+from pathembed.serving.devices import torch_device
+from pathembed.stats import metrics
 from pathembed.store.collection import Collection
-from pathembed.store.listing import Listing
-from pathembed.store.soundness import on_sound_slides
+from pathembed.store.integrity import skipping_damaged
+from pathembed.store.snapshot import Snapshot
+from pathembed.support.arrays import Integers
+from pathembed.support.files import as_path, replacing_together
 from pathembed.tables.conditions import Where
 
 log = logging.getLogger(__name__)
-DEFAULT_FOLDS = 5
 
 
 def train_mil(
@@ -44,14 +43,14 @@ def train_mil(
     task: str = "classify",
     event: str | None = None,
     group: str | None = None,
-    by: str = "slide",
+    by: str | None = None,
+    covariates: str | Sequence[str] = (),
     where: Where | None = (),
     tissue: str | Sequence[str] = (),
     breakdown: str | Sequence[str] = (),
     folds: int | None = None,
     splits: Path | str | None = None,
     allow_leaks: bool = False,
-    settings: Settings | None = None,
     device: str = "auto",
     progress: bool = False,
     **options: Any,
@@ -59,89 +58,122 @@ def train_mil(
     """Learn the metadata column `label`, and write the model and its report into `out`.
 
     `task` is classify, regress or survival, for which `label` is the time and `event` says how it
-    ended. `group` is a column, such as the hospital, whose values each stay in one fold.
-    `by="case"` makes one bag of a patient's slides, and `where` picks the slides. `tissue` keeps
+    ended. Folds keep hospitals apart if they are known; `group` names another column, or none. A
+    bag is all of a patient's slides if they agree on the label, unless `by` is slide. `covariates`
+    are clinical columns to compare and combine with. `where` picks the slides, and `tissue` keeps
     the bags to these classes of `map_tissue`, here and in scoring. The report is broken down by
     the columns in `breakdown`.
 
     Give the number of `folds` (five by default), or `splits`: a `splits.csv` or a folder of CLAM's.
     They are refused if they test a case that they train on, unless `allow_leaks`. `options` are
-    the fields of `Settings`: `distill`, `pseudo_bags`, `epochs`, `schedule`, `learning_rate` and
-    `seed`.
+    the fields of `Settings`: `model`, `distill`, `pseudo_bags`, `epochs`, `schedule`,
+    `learning_rate` and `seed`.
     """
     started = time.monotonic()
     if folds is not None and splits is not None:
-        raise UsageError("Give --folds or --splits, not both.")
-    settings = replace(settings or Settings(), **options)
-    out, target = as_path(out), torch_device(device)
+        raise UsageError(Message("Give {folds} or {splits}, not both."))
+    settings, out, target = Settings(**options), as_path(out), torch_device(device)
+    study = Study(
+        label=label,
+        positive=positive,
+        task=task,
+        event=event,
+        group=group,
+        by=by,
+        covariates=[covariates] if isinstance(covariates, str) else covariates,
+        where=where,
+        tissue=tissue,
+    )
     source = Collection(collection)
 
-    def load(listing: Listing) -> tuple[Cohort, list[Fold], Bags, list[str]]:
-        failed = LeftOut({UNSOUND: list(listing.left_out)} if listing.left_out else {})
-        study = {"task": task, "event": event, "group": group, "by": by, "where": where}
-        chosen = ChosenTiles.of(source, listing, tissue) if tissue else None
-        cohort = select_cohort(
-            listing.slides,
-            label,
-            positive,
-            **cast(Any, study),
-            left_out=failed,
-            chosen_tiles=chosen,
-        )
-        seed = settings.seed
-        columns_for_breakdown(cohort.slides, breakdown)  # A wrong name is better told of now.
+    def load(snapshot: Snapshot) -> tuple[Cohort, list[Fold], list[Covariate], Bags, list[str]]:
+        cohort = select_cohort(snapshot, study)
+        columns = columns_for_breakdown(snapshot, cohort.slides, breakdown)
         if splits is None:
-            usual = (
-                int(np.clip(cohort.groups.max() + 1, 2, DEFAULT_FOLDS)) if group else DEFAULT_FOLDS
-            )
-            planned = make_folds(cohort, usual if folds is None else folds, seed)
+            planned = make_folds(cohort, folds, settings.seed)
         else:
-            planned = folds_from_files(cohort, as_path(splits), seed, allow_leaks=allow_leaks)
+            planned = folds_from_files(
+                cohort, as_path(splits), settings.seed, allow_leaks=allow_leaks
+            )
+        learnt = [cohort.members[at] for at in _learnt_from(planned)]
+        coded = [Covariate.of(column, learnt) for column in cohort.covariates]
         prepare_scorer_folder(out, REPORTS)
-        kept = chosen.masks if chosen else None
-        bags = Bags(source, cohort.members, kept=kept, progress=progress)
-        twins = split_duplicates(cohort, planned, find_duplicates(source, listing))
-        return cohort, planned, bags, [*twins, *suspects(cohort, planned)]
+        bags = Bags(source, cohort.members, kept=cohort.kept_tiles, progress=progress)
+        return cohort, planned, coded, bags, columns
 
-    cohort, planned, bags, warnings = on_sound_slides(source, load)
-    log.info("Training on %s: %d %ss, %d folds.", target, len(cohort.slides), by, len(planned))
-    for warning in warnings:
-        log.warning("%s", warning)
-    if task == "classify" and cohort.positive_class and positive is None:
-        log.info("The positive class is %s. --positive names the other.", cohort.positive_class)
-    runs = cross_validate(cohort, bags, planned, settings, target, progress=progress)
-    # From each member's answers for its own validation slides.
-    validated = np.concatenate([fold.validation for fold in planned])
-    threshold = threshold_of(cohort, validated, np.concatenate([run.validated for run in runs]))
+    cohort, planned, coded, bags, columns = skipping_damaged(source, load)
+    _announce(cohort, planned, target, names_positive=positive is None)
+    for warning in (warnings := list(confounders(cohort, planned))):
+        log.warning(warning)
+    design = design_of(coded, cohort.members)
+    runs = cross_validate(cohort, bags, design, planned, settings, target, progress=progress)
+    kept = [run for run in runs if run.beats_chance] or runs
+    # An ensemble's threshold comes from each member's answers for its own validation slides.
+    validated = np.concatenate([run.fold.validation for run in kept])
+    thresholds = {
+        name: threshold_of(cohort, validated, np.concatenate([run.validated[name] for run in kept]))
+        for name in kept[0].validated
+    }
+    tested = np.concatenate([fold.test for fold in planned])
+    found = Findings(
+        recipe=source.recipe,
+        task=cohort.task,
+        label=cohort.label,
+        by=cohort.by,
+        classes=cohort.classes,
+        positive=cohort.positive,
+        threshold=thresholds[OURS],
+        answers={name: [run.tested[name] for run in runs] for name in runs[0].tested},
+        slides=[cohort.slides[at] for at in tested],
+        grouping=cohort.grouping,
+        covariates=cohort.covariates,
+        design=None if design is None else design[tested],
+        left_out=cohort.left_out,
+    )
+    clinical = [run.clinical for run in runs if run.clinical]
+    comparators = Comparators(
+        LinearModel.mean([run.choice.linear for run in runs]),
+        thresholds,
+        coded,
+        ClinicalModel.mean(clinical) if clinical else None,
+    )
     with replacing_together(out) as staged:
         save_model(
             staged,
-            [run.fit.member for run in runs],
+            [run.choice for run in kept],
+            comparators=comparators,
+            folds=len(runs),
             cohort=cohort,
             bags=bags,
-            seen=np.unique(np.concatenate([[*fold.train, *fold.validation] for fold in planned])),
+            seen=_learnt_from(planned),
             recipe=source.recipe,
             settings=settings,
-            threshold=threshold,
+            threshold=found.threshold,
         )
-        result = _summary(cohort, runs, out, threshold, time.monotonic() - started)
-        result = replace(result, warnings=warnings)
-        tested = [(run.fold, run.tested, run.baseline) for run in runs]
-        written = write_reports(staged, result, cohort, tested, source.recipe, settings, breakdown)
+        result = _result(cohort, found, _fold_results(cohort, runs, kept), out, started, warnings)
+        written = write_reports(staged, result, cohort, planned, found, settings, columns)
     for stale in {out / name for name in FIGURE_FILES} - {out / name for name in written}:
         stale.unlink(missing_ok=True)
     return result
 
 
-def _summary(
-    cohort: Cohort, runs: list[FoldRun], out: Path, threshold: float | None, seconds: float
-) -> MilResult:
-    ours, theirs = [run.tested for run in runs], [run.baseline for run in runs]
+def _learnt_from(folds: Sequence[Fold]) -> Integers:
+    return np.unique(np.concatenate([[*fold.train, *fold.validation] for fold in folds]))
 
-    def plain(found: metrics.Predictions) -> dict[str, float]:
-        measured = metrics.measure_all(found, cohort.positive, np.ones((1, len(found.targets))))
-        return {name: float(values[0]) for name, values in measured.items()}
 
+def _announce(
+    cohort: Cohort, folds: Sequence[Fold], device: object, *, names_positive: bool
+) -> None:
+    apart = f", each {cohort.group} in one" if cohort.group else ""
+    counts = len(cohort.slides), cohort.by, len(folds)
+    log.info("Training on %s: %d %ss, %d folds%s.", device, *counts, apart)
+    if cohort.task == "classify" and cohort.positive_class and names_positive:
+        log.info(
+            Message("The positive class is {}. {positive} names the other.", cohort.positive_class)
+        )
+
+
+def _fold_results(cohort: Cohort, runs: list[FoldRun], kept: list[FoldRun]) -> list[FoldResult]:
     folds = [
         FoldResult(
             fold=run.fold.number,
@@ -149,37 +181,48 @@ def _summary(
             leaked_cases=leaked_cases(cohort, run.fold),
             best_epoch=run.fit.best_epoch,
             threshold=run.threshold,
-            metrics=plain(run.tested),
-            baseline=plain(run.baseline),
+            metrics=metrics.measure(run.tested[OURS], cohort.positive),
+            baseline=metrics.measure(run.tested["baseline"], cohort.positive),
             history=run.fit.history,
             removed_directions=run.removed_directions,
+            chosen=run.choice.kind,
+            in_ensemble=run in kept,
         )
         for run in runs
     ]
     if not any(fold.metrics for fold in folds):
         raise CohortError(
-            "No test part has an event that another case outlives. Use fewer --folds."
+            Message("No test part has an event that another case outlives. Use fewer {folds}.")
         )
-    if silent := [str(fold.fold) for fold in folds if not fold.metrics]:
+    if unscored := [str(fold.fold) for fold in folds if not fold.metrics]:
         log.warning(
-            "No event can be ranked in fold %s, so the mean leaves it out.", ", ".join(silent)
+            "No event can be ranked in fold %s, so the mean leaves it out.", ", ".join(unscored)
         )
-    counts = np.bincount(cohort.strata).tolist()
+    return folds
+
+
+def _result(
+    cohort: Cohort,
+    found: Findings,
+    folds: list[FoldResult],
+    out: Path,
+    started: float,
+    warnings: list[str],
+) -> MilResult:
+    is_class, counts = cohort.task == "classify", np.bincount(cohort.strata).tolist()
+    # Split files may test only a part of the cohort, which these two count whole.
+    events = None if cohort.events is None else len(set(cohort.cases[cohort.events]))
+    summary = replace(found.summary, cases=int(cohort.cases.max()) + 1, events=events)
     return MilResult(
+        **vars(summary),
         model=out.absolute(),
         label=cohort.label,
-        classes=dict(zip(cohort.classes, counts, strict=True)) if cohort.task == "classify" else {},
-        cases=int(cohort.cases.max()) + 1,
-        positive=cohort.positive_class if cohort.task == "classify" else None,
-        threshold=threshold,
-        metrics=metrics.estimates(ours, cohort.positive),
-        baseline=metrics.estimates(theirs, cohort.positive),
-        gain=metrics.differences(ours, theirs, cohort.positive),
+        classes=dict(zip(cohort.classes, counts, strict=True)) if is_class else {},
+        positive=cohort.positive_class if is_class else None,
+        threshold=found.threshold,
         folds=folds,
-        seconds=seconds,
+        seconds=time.monotonic() - started,
         task=cohort.task,
-        by=cohort.by,
-        group=cohort.group,
-        events=None if cohort.events is None else len(set(cohort.cases[cohort.events])),
         left_out=dict(cohort.left_out),
+        warnings=warnings,
     )

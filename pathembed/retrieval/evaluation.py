@@ -1,50 +1,74 @@
-"""How often a collection's ranking puts the query's own diagnosis on top."""
+"""`evaluate`: how often a collection's ranking puts the query's own diagnosis on top."""
 
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from pathembed.arrays import Floats, Integers
-from pathembed.errors import CollectionError, UsageError
-from pathembed.files import as_path
-from pathembed.repository.entry import default_repository
-from pathembed.retrieval.diagnoser import Diagnoser
-from pathembed.retrieval.differentials import Differentials, read_differentials, spelling
-from pathembed.retrieval.familiarity import familiarity_of
-from pathembed.retrieval.held_out import Suggesting, SuggestionScores, diagnosers
-from pathembed.retrieval.labelled import LabelledTiles, Texts, labelled_images, labelled_tiles
-from pathembed.retrieval.metrics import Summary, case_means, query_scores, summarise
-from pathembed.retrieval.query_vectors import QueryEncoder
-from pathembed.retrieval.ranking import whole_rankings
-from pathembed.retrieval.scope import scope_of
-from pathembed.retrieval.space import space_of
+from pathembed.errors import CollectionError, Message, UsageError
+from pathembed.retrieval.classifier import DiagnosisClassifier
+from pathembed.retrieval.differentials import Differentials, read_differentials
+from pathembed.retrieval.held_out import (
+    LabelledTiles,
+    SuggestionScorer,
+    SuggestionScores,
+    held_out_classifiers,
+    labelled_images,
+    labelled_tiles,
+    whole_rankings,
+)
+from pathembed.retrieval.novelty import novelty_detector
+from pathembed.retrieval.query_encoding import QueryEncoder
+from pathembed.retrieval.ranking import space_of
+from pathembed.retrieval.search import SearchOptions
+from pathembed.stats.retrieval_metrics import Summary, case_means, query_scores, summarise
 from pathembed.store.collection import Collection
-from pathembed.store.columns import cell, diagnosis_column, require_column, require_tiles
-from pathembed.store.listing import Listing
-from pathembed.store.rows import RowReader
-from pathembed.store.soundness import on_sound_slides
-from pathembed.summaries import brief, some_names
-from pathembed.tables.cells import as_label
-from pathembed.tables.conditions import Condition, Where, conditions_of
+from pathembed.store.columns import (
+    Columns,
+    cells_of_slides,
+    require_tiles,
+)
+from pathembed.store.groups import require_patients
+from pathembed.store.integrity import skipping_damaged
+from pathembed.store.selection import select
+from pathembed.store.snapshot import Snapshot
+from pathembed.support.arrays import Floats, Integers, Mask, numbered
+from pathembed.support.files import as_path
+from pathembed.support.text import brief, some_names
+from pathembed.tables.cohort import LABEL, Classes, spelling
+from pathembed.tables.conditions import Where
 from pathembed.tables.reading import column_name
+from pathembed.tissue.tile_classes import select_tiles
 
 log = logging.getLogger(__name__)
 
 
+_PLAIN_FIELDS = (
+    "collection",
+    "encoder",
+    "label",
+    "by",
+    "k",
+    "plain",
+    "expand",
+    "learn",
+    "familiar",
+)
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Evaluation:
-    """`overall` and `magnifications` weigh categories equally; `over_queries` weighs queries so.
+    """The result of `evaluate`.
 
-    `left_out` counts, by category, the queries for which no other case has a right answer.
+    `overall` and `magnifications` give every category the same weight, and `over_queries` every
+    query. `left_out` counts, by category, the queries for which no other case has a right answer.
     `suggestions` scores what `consult` would suggest: for each `query`, and for each whole `slide`.
-    `familiar` is the share of a table's images that a consult would not turn away.
+    `familiar` is the share of a table's images that a consult would find like the collection.
     """
 
     collection: str
@@ -66,25 +90,17 @@ class Evaluation:
     familiar: float | None = None
 
     def to_json(self) -> dict[str, Any]:
-        settings = (
-            "collection",
-            "encoder",
-            "label",
-            "by",
-            "k",
-            "plain",
-            "expand",
-            "learn",
-            "familiar",
-        )
+        plain = {name: value for name, value in vars(self).items() if name in _PLAIN_FIELDS}
         return {
-            **{name: getattr(self, name) for name in settings},
+            **plain,
             **asdict(self.overall),
             "over_queries": asdict(self.over_queries),
-            "categories": {name: asdict(it) for name, it in self.categories.items()},
-            "magnifications": {name: asdict(it) for name, it in self.magnifications.items()},
+            "categories": {name: asdict(summary) for name, summary in self.categories.items()},
+            "magnifications": {
+                name: asdict(summary) for name, summary in self.magnifications.items()
+            },
             "left_out": self.left_out,
-            "suggestions": {unit: asdict(it) for unit, it in self.suggestions.items()},
+            "suggestions": {unit: asdict(scores) for unit, scores in self.suggestions.items()},
         }
 
     def __repr__(self) -> str:
@@ -117,18 +133,21 @@ def evaluate(
     query's case. `where` narrows the collection.
     """
     if by not in ("tile", "case"):
-        raise UsageError(f"--by takes tile or case, not {by!r}.")
-    if k < 1:
-        raise UsageError(f"-k must be 1 or more, not {k}.")
-    if learn and plain:
-        raise UsageError("--learn and --plain are two rankings. Choose one.")
+        raise UsageError(Message("{by} takes tile or case, not {!r}.", by))
+    options = SearchOptions(k=k, by=by, where=where, plain=plain, expand=expand)
+    options.require_one_ranking(learn)
     table, opened = read_differentials(differentials), Collection(collection)
-    learn, models = learn and column_name(learn), as_path(repository or default_repository())
-    with closing(QueryEncoder(opened, triton=triton, device=device, repository=models)) as encoder:
-        load = partial(_load, opened, queries, label, learn, plain, conditions_of(where), encoder)
-        column, atlas, asked, taught, familiar = on_sound_slides(opened, load)
-    table.check_against({*atlas.labels, *asked.labels})
-    names, atlas_categories, categories = _categories(atlas.labels, asked.labels)
+    learn, path = learn and column_name(learn), None if queries is None else as_path(queries)
+    with closing(
+        QueryEncoder(opened, triton=triton, device=device, repository=repository)
+    ) as encoder:
+        column, atlas, asked, learnt_classes, familiar = skipping_damaged(
+            opened, lambda snapshot: _load(snapshot, path, label, learn, options, encoder)
+        )
+    classes = Classes([*atlas.labels, *asked.labels])
+    classes.warn_of_doubts(column)
+    table.check_against(names := classes.names)
+    atlas_categories, categories = classes.numbers(atlas.labels), classes.numbers(asked.labels)
     answerable = _answerable(atlas, atlas_categories, asked, categories)
     counts = np.bincount(categories[~answerable], minlength=len(names)).tolist()
     left_out = {name: count for name, count in zip(names, counts, strict=True) if count}
@@ -136,29 +155,29 @@ def evaluate(
     chosen = np.flatnonzero(answerable)
     related = _related(names, table)
     scores = np.empty((len(asked), 4))
-    suggesting, groups = Suggesting(asked, categories), []
+    suggestion_scorer, groups = SuggestionScorer(asked, categories), []
     if len(np.unique(atlas_categories)) > 1:
-        groups = list(diagnosers(atlas, atlas_categories, asked, categories, chosen))
+        groups = list(held_out_classifiers(atlas, atlas_categories, asked, categories, chosen))
     for group in groups:
-        suggesting.add(*group)
+        suggestion_scorer.add(*group)
     rankings = whole_rankings(atlas, asked, chosen, by=by, expand=expand)
     if learn:
-        lessons = atlas_categories
-        if taught is not None:
-            lessons = _numbered(taught)
-            groups = list(diagnosers(atlas, lessons, asked, categories, chosen))
+        ranked_classes = atlas_categories
+        if learnt_classes is not None:
+            ranked_classes = learnt_classes
+            groups = list(held_out_classifiers(atlas, ranked_classes, asked, categories, chosen))
         if sum(len(queries) for queries, _ in groups) < len(chosen):
             raise CollectionError(f"Learning needs two diagnoses in {learn}, and several cases.")
-        rankings = _learned_rankings(atlas, lessons, asked, groups, by=by, expand=expand)
+        rankings = _learned_rankings(atlas, ranked_classes, asked, groups, by=by, expand=expand)
     for query, ranked in rankings:
         category, found = categories[query], atlas_categories[ranked]
         scores[query] = query_scores(found == category, np.isin(found[:k], related[category]))
     scores, categories = scores[chosen], categories[chosen]
-    cases = np.unique(asked.case_ids[chosen], return_inverse=True)[1]
+    cases = numbered(asked.case_ids[chosen])
     scales = asked.magnifications[chosen]
 
     def summary(rows: Any) -> Summary:
-        return summarise(scores[rows], categories[rows], cases[rows])
+        return summarise(scores[rows], categories[rows], cases[rows], k)
 
     return Evaluation(
         collection=str(collection),
@@ -169,120 +188,96 @@ def evaluate(
         plain=plain,
         expand=expand,
         overall=summary(slice(None)),
-        over_queries=summarise(scores, np.zeros_like(categories), cases),
-        categories={names[it]: summary(categories == it) for it in np.unique(categories)},
+        over_queries=summarise(scores, np.zeros_like(categories), cases, k),
+        categories={
+            names[category]: summary(categories == category) for category in np.unique(categories)
+        },
         magnifications={
-            it: summary(scales == it)
-            for it in sorted(set(scales) - {""}, key=lambda text: (len(text.split(".")[0]), text))
+            scale: summary(scales == scale)
+            for scale in sorted(
+                set(scales) - {""}, key=lambda text: (len(text.split(".")[0]), text)
+            )
         },
         left_out=left_out,
         learn=learn or None,
-        suggestions=suggesting.scores(),
+        suggestions=suggestion_scorer.scores(),
         familiar=familiar,
         acc_by_case=case_means(scores[:, 1], cases),
         contents=frozenset(
             (role, *facts)
-            for role, it in (("atlas", atlas), ("query", asked))
-            for facts in zip(it.slide_ids, it.case_ids, it.labels, strict=True)
+            for role, tiles in (("atlas", atlas), ("query", asked))
+            for facts in zip(tiles.slide_ids, tiles.case_ids, tiles.labels, strict=True)
         ),
     )
 
 
 class _Loaded(NamedTuple):
-    """`taught` holds the atlas's labels to learn from, if they are not those that are scored."""
+    """The collection's tiles (`atlas`) and the queries (`asked`), labelled by `column`.
+
+    `learnt_classes` are the classes to learn from, if they come from another column than that.
+    """
 
     column: str
     atlas: LabelledTiles
     asked: LabelledTiles
-    taught: Texts | None
+    learnt_classes: Integers | None
     familiar: float | None
 
 
 def _load(
-    collection: Collection,
-    queries: Path | str | None,
+    snapshot: Snapshot,
+    queries: Path | None,
     label: str | None,
     learn: str | None,
-    plain: bool,
-    conditions: Sequence[Condition],
+    options: SearchOptions,
     encoder: QueryEncoder,
-    listing: Listing,
 ) -> _Loaded:
-    require_tiles(collection, listing)
-    slides = listing.slides
-    present = {name for slide in slides for name in slide.metadata}
-    column = column_name(label) if label else diagnosis_column(present) or learn or "label"
-    space, scope = (
-        space_of(collection, slides, plain=plain),
-        scope_of(collection, listing, conditions, None),
-    )
-    asked = atlas = labelled_tiles(collection, slides, column, space, scope)
-    taught = familiar = None
+    require_tiles(snapshot)
+    columns, space = Columns(snapshot), space_of(snapshot, plain=options.plain)
+    column = columns.label(label, learn) or columns.require(LABEL)
+    atlas, owners = labelled_tiles(select_tiles(snapshot, options.conditions), column, space)
+    asked, learnt_classes, familiar = atlas, None, None
     if learn and learn != column:
-        require_column(collection, slides, learn)
-        cells = {
-            it.slide_id: as_label(cell(collection.recipe, it, (0, ""), learn)) for it in slides
-        }
-        taught = np.array([cells[name] for name in atlas.slide_ids], object)
+        cells = cells_of_slides(snapshot, columns.require(learn))
+        learnt_classes = Classes(cells).numbers(cells)[owners]
     if queries is None:
-        if all(slide.kind == "patch" and slide.case_id == slide.slide_id for slide in slides):
-            log.warning(
-                "The patches have no case_id, so each is its own case. If several come from one "
-                "patient, the figures are too good: add case_id with `pathembed metadata TABLE`."
-            )
-    elif as_path(queries).is_file():
-        asked, parts = labelled_images(as_path(queries), column, encoder, space)
-        if known := familiarity_of(collection, listing, RowReader(collection)):
-            passed = [not it.blank and known.knows(it.vectors, photo=it.view.photo) for it in parts]
-            familiar = float(np.mean(passed))
+        require_patients(snapshot.slides[at] for at in np.unique(owners))
+    elif queries.is_file():
+        asked, parts = labelled_images(queries, column, encoder, space)
+        if detector := novelty_detector(snapshot):
+            seen = (part for part in parts if not part.blank)
+            known = sum(detector.knows(part.vectors, photo=part.view.photo) for part in seen)
+            familiar = known / len(parts)
     else:
         other = Collection(queries)
-        collection.recipe.require_same_model(other.recipe)
+        snapshot.recipe.require_same_model(other.recipe)
 
-        def read(theirs: Listing) -> LabelledTiles:
-            require_tiles(other, theirs)
-            return labelled_tiles(other, theirs.slides, column, space)
+        def read(theirs: Snapshot) -> LabelledTiles:
+            require_tiles(theirs)
+            return labelled_tiles(select(theirs, ()), Columns(theirs).require(column), space)[0]
 
-        asked = on_sound_slides(other, read)
-    return _Loaded(column, atlas, asked, taught, familiar)
-
-
-def _numbered(labels: Texts) -> Integers:
-    """-1 stands for no label."""
-    return np.asarray(np.unique(["", *map(spelling, labels)], return_inverse=True)[1][1:] - 1)
+        asked = skipping_damaged(other, read)
+    return _Loaded(column, atlas, asked, learnt_classes, familiar)
 
 
 def _learned_rankings(
     atlas: LabelledTiles,
     classes: Integers,
     asked: LabelledTiles,
-    groups: Sequence[tuple[Integers, Diagnoser]],
+    groups: Sequence[tuple[Integers, DiagnosisClassifier]],
     *,
     by: str,
     expand: bool,
 ) -> Iterator[tuple[int, Integers]]:
-    for queries, diagnoser in groups:
-        stored = replace(atlas, vectors=diagnoser.joined(atlas.vectors, classes))
-        joined = replace(asked, vectors=diagnoser.joined(asked.vectors))
-        yield from whole_rankings(stored, joined, queries, by=by, expand=expand)
-
-
-def _categories(atlas: Texts, asked: Texts) -> tuple[list[str], Integers, Integers]:
-    """The categories' names, and the number of each tile's. Spellings of one name are one."""
-    written = defaultdict(list)
-    for name in sorted({*atlas, *asked}):
-        written[spelling(name)].append(name)
-    for names in written.values():
-        if len(names) > 1:
-            log.warning("These labels count as one category: %s.", ", ".join(map(repr, names)))
-    numbers = {name: at for at, names in enumerate(written.values()) for name in names}
-    of_atlas, of_asked = (np.array([numbers[name] for name in it]) for it in (atlas, asked))
-    return [names[0] for names in written.values()], of_atlas, of_asked
+    for queries, classifier in groups:
+        stored = replace(atlas, vectors=classifier.project(atlas.vectors, classes))
+        projected = replace(asked, vectors=classifier.project(asked.vectors))
+        yield from whole_rankings(stored, projected, queries, by=by, expand=expand)
 
 
 def _answerable(
     atlas: LabelledTiles, atlas_categories: Integers, asked: LabelledTiles, categories: Integers
-) -> np.typing.NDArray[np.bool_]:
+) -> Mask:
     """Whether another case has each query's category."""
     cases = defaultdict(set)
     for category, case_id in zip(atlas_categories.tolist(), atlas.case_ids, strict=True):
@@ -295,7 +290,7 @@ def _related(names: Sequence[str], table: Differentials) -> list[list[int]]:
     """For each category, its own number and those of its differentials."""
     numbers = {spelling(name): at for at, name in enumerate(names)}
     return [
-        [at, *(numbers[it] for it in table.pairs.get(name, ()) if it in numbers)]
+        [at, *(numbers[other] for other in table.pairs.get(name, ()) if other in numbers)]
         for name, at in numbers.items()
     ]
 
@@ -309,6 +304,7 @@ def _check_design(
     by: str,
     k: int,
 ) -> None:
+    """Refuse an evaluation in which nothing can be scored, and warn of one that says little."""
     names, count = some_names(list(left_out)), sum(left_out.values())
     if count == len(asked):
         raise CollectionError(
@@ -324,7 +320,9 @@ def _check_design(
     cases = set(atlas.case_ids)
     if by == "case" and len(cases) - cases.issuperset(asked.case_ids) <= k:
         log.warning(
-            "With only %d cases, the top %d holds them all. Try --by tile, or a smaller -k.",
-            len(cases),
-            k,
+            Message(
+                "With only {} cases, the top {} holds them all. Try {by:tile}, or a smaller {k}.",
+                len(cases),
+                k,
+            )
         )

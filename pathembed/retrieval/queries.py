@@ -1,8 +1,10 @@
-"""From what a user searches with (images, vectors or a part of a stored slide) to its tiles."""
+"""From what a user searches with (images, slide files or vectors) to the tiles that are encoded."""
 
 import logging
 import math
-from collections.abc import Iterable, Sequence
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
@@ -12,27 +14,39 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image, ImageOps
 
-from pathembed.arrays import Integers, Pixels, Vectors, evenly
-from pathembed.errors import UsageError
-from pathembed.files import as_path
-from pathembed.retrieval.photos import Disc, find_disc
-from pathembed.retrieval.results import QueryView
-from pathembed.slides.failures import decoding
+from pathembed.errors import Message, ScaleError, SlideError, UsageError
+from pathembed.retrieval.eyepiece import Disc, find_disc
+from pathembed.retrieval.hits import VIEW_PX, QueryView
+from pathembed.slides import formats
+from pathembed.slides.colour import over_white
+from pathembed.slides.discovery import source_at
+from pathembed.slides.failures import PATCH_SIDE_PX, decoding
 from pathembed.slides.geometry import Box
-from pathembed.slides.images import as_rgb, load_image, over_white, resize
-from pathembed.store.listing import tile_ids
-from pathembed.store.pixels import shrunk
-from pathembed.store.records import Footprints, StoredSlide
-from pathembed.store.rows import RowReader
+from pathembed.slides.images import as_rgb, load_image, resize
+from pathembed.slides.planning import plan_slide
+from pathembed.slides.reading import read_tiles
+from pathembed.slides.slide import Slide, open_slide
+from pathembed.slides.tiling import TilePlan, Tiling
+from pathembed.store.pixels import read_box, shrunk
+from pathembed.store.recipe import MPP_AT_1X
+from pathembed.store.records import Footprints
+from pathembed.support.arrays import Integers, Pixels, Vectors, evenly
+from pathembed.support.file_names import (
+    IMAGE_SUFFIXES,
+    SLIDE_SUFFIXES,
+    TIFF_SUFFIXES,
+    strip_slide_extension,
+)
+from pathembed.support.files import as_path
 
 log = logging.getLogger(__name__)
-VIEW_PX = 448
+
+
 MOST_STORED_TILES = 64
-# Enough for the square in an eyepiece's field at 10×.
+# This many cover the square in an eyepiece's field at 10×.
 MOST_IMAGE_TILES = 169
-# Of a tile's side. No further row of tiles is taken for so little.
+# A strip narrower than this share of a tile gets no row of tiles of its own.
 _SLIVER = 0.15
-_SCANNER_MPP_AT_1X = 10
 # The field number of a common 10× eyepiece; others have 18 to 22 mm.
 _EYEPIECE_FIELD_UM = 20_000
 
@@ -61,7 +75,9 @@ class QueryImage:
 
     def __post_init__(self) -> None:
         if self.objective is not None and not 0 < self.objective < math.inf:
-            raise UsageError(f"--objective must be a number above 0, not {self.objective}.")
+            raise UsageError(
+                Message("{objective} must be a number above 0, not {}.", self.objective)
+            )
 
 
 Query: TypeAlias = QueryImage | ImageSource | ArrayLike
@@ -128,6 +144,7 @@ def cut_image(image: QueryImage, fields_um: Sequence[float]) -> tuple[QueryView,
 def _tiles_at_scale(
     image: QueryImage, box: Box, whole: Box, disc: Disc | None, fields_um: Sequence[float]
 ) -> list[Box]:
+    """Squares in `box` that show as much tissue as the collection's tiles, by the objective."""
     assert image.objective
     if disc:
         um_at_1x = _EYEPIECE_FIELD_UM / (2 * disc.radius)
@@ -135,16 +152,14 @@ def _tiles_at_scale(
         # A patch or a screenshot has a scanner's scale. A photo that is zoomed in past the rim
         # has more pixels than that would allow, as it shows no more than the eyepiece does.
         fits_the_field = _EYEPIECE_FIELD_UM / math.hypot(whole.width, whole.height)
-        um_at_1x = min(_SCANNER_MPP_AT_1X, fits_the_field)
+        um_at_1x = min(MPP_AT_1X, fits_the_field)
     shorter = min(box.width, box.height)
     wanted = (um * image.objective / um_at_1x for um in fields_um)
     sides = [min(max(1, round(px)), shorter) for px in wanted if px <= shorter * (1 + _SLIVER)]
     boxes = [tile for side in sides for tile in covering(box, side, MOST_IMAGE_TILES // len(sides))]
     if not boxes:
         log.warning("%s shows less than a tile at that objective, and is used whole.", image.title)
-    elif (share := len(boxes) * min(sides) ** 2 / (box.width * box.height)) < 0.7 and len(
-        sides
-    ) == 1:
+    elif len(sides) == 1 and (share := len(boxes) * sides[0] ** 2 / box.width / box.height) < 0.7:
         log.warning(
             "At that objective, tiles cover %.0f%% of %s. A smaller crop is covered whole.",
             *(100 * share, image.title),
@@ -154,7 +169,7 @@ def _tiles_at_scale(
 
 def model_inputs(tiles: Sequence[Pixels], input_px: int, *, rotations: bool) -> Pixels:
     """Tiles resized whole, shaped [tile, orientation, px, px, 3]."""
-    upright = np.stack([resize(np.ascontiguousarray(it), input_px, input_px) for it in tiles])
+    upright = np.stack([resize(np.ascontiguousarray(tile), input_px, input_px) for tile in tiles])
     if not rotations:
         return upright[:, None]
     sides = (upright, upright[:, :, ::-1])
@@ -162,8 +177,10 @@ def model_inputs(tiles: Sequence[Pixels], input_px: int, *, rotations: bool) -> 
 
 
 def covering(box: Box, side_px: int, most: int) -> list[Box]:
-    """Squares from edge to edge of a box, spread out if `most` are too few to cover it."""
-    across, down = (max(1, math.ceil(it / side_px - _SLIVER)) for it in (box.width, box.height))
+    """A grid of squares that covers a box, or leaves even gaps if `most` are too few for that."""
+    across, down = (
+        max(1, math.ceil(length / side_px - _SLIVER)) for length in (box.width, box.height)
+    )
     if across * down > most:
         across = min(most, max(1, round(across * math.sqrt(most / (across * down)))))
         down = min(down, most // across)
@@ -176,19 +193,8 @@ def covering(box: Box, side_px: int, most: int) -> list[Box]:
     return [Box(x, y, side_px, side_px) for y in rows for x in columns]
 
 
-def stored_vectors(reader: RowReader, slide: StoredSlide, region: Box | None) -> Vectors:
-    """An even sample of a slide's stored tiles: of all, or of those in a level-0 region."""
-    rows = np.arange(slide.tiles)
-    if region and slide.tiles:
-        rows = in_region(
-            slide.slide_id, reader.footprints(slide.file, slide.first_row, slide.tiles), region
-        )
-    ids = tile_ids(slide.file.key, slide.first_row + rows[evenly(len(rows), MOST_STORED_TILES)])
-    return reader.vectors({slide.file.key: slide.file}, ids)
-
-
 def in_region(name: str, tiles: Footprints, region: Box) -> Integers:
-    """Tiles that are half inside the region, or that hold half of it."""
+    """The rows of the tiles that lie half inside the region, or that hold half of it."""
     corners, sides, _ = tiles
     if corners is None or not sides.all():
         raise UsageError(f"{name} was stored without tile positions, so has no regions.")
@@ -212,3 +218,70 @@ def _pixels_of(source: ImageSource) -> Pixels:
             f"{list(source.shape)}."
         )
     return source
+
+
+@contextmanager
+def slide_of(image: QueryImage, tiling: Tiling, slide_mpp: float | None) -> Iterator[Slide | None]:
+    """The open slide, or None for an image. A large photo is an image, unless it has a scale."""
+    source = image.source
+    if isinstance(source, Path | str):
+        with _slide_at(as_path(source), tiling, slide_mpp) or nullcontext() as slide:
+            yield slide
+    elif isinstance(source, bytes) and formats.is_tiff(source):
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder, "slide.tif")).write_bytes(source)
+            try:
+                with _slide_at(path, tiling, slide_mpp) or nullcontext() as slide:
+                    yield slide
+            except SlideError as error:
+                # The user knows the upload by its name, and not by the temporary file's.
+                message = error.message.edited(lambda text: text.replace(str(path), image.title))
+                raise type(error)(message) from error
+    else:
+        yield None
+
+
+def _slide_at(path: Path, tiling: Tiling, slide_mpp: float | None) -> Slide | None:
+    found = source_at(path, as_slide=slide_mpp is not None)
+    suffix = found.path.suffix.lower()
+    if found.kind == "patch" or (suffix in IMAGE_SUFFIXES and slide_mpp is None):
+        return None
+    try:
+        slide = open_slide(found.path, fallback_mpp=slide_mpp, icc=tiling.icc)
+    except ScaleError:
+        if suffix in TIFF_SUFFIXES and _is_small(found.path):
+            return None  # Some programs save even a patch in tiles.
+        raise
+    holds_a_tile = min(slide.width_px, slide.height_px) * slide.mpp >= min(tiling.sizes_um)
+    if holds_a_tile or suffix in SLIDE_SUFFIXES:
+        return slide
+    slide.close()
+    return None
+
+
+def _is_small(path: Path) -> bool:
+    with open_slide(path, mpp=1) as slide:
+        return max(slide.width_px, slide.height_px) <= PATCH_SIDE_PX // 4
+
+
+def cut_slide(
+    slide: Slide, image: QueryImage, tiling: Tiling, input_px: int
+) -> tuple[QueryView, list[Pixels]]:
+    """An even sample of a slide file's tiles, as a search takes of a stored slide. May be empty."""
+    if image.objective:
+        raise UsageError(f"{image.title} is a slide, and has its own scale. Give no objective.")
+    box = slide.bounds if image.crop is None else Box.of(image.crop).overlap(slide.bounds)
+    if box is None:
+        raise SlideError(
+            f"The region is outside {image.title}, of {slide.width_px} × {slide.height_px} px."
+        )
+    plan = plan_slide(slide, tiling, slide_id=strip_slide_extension(image.title)).tiles
+    rows = np.arange(len(plan))
+    if image.crop is not None and len(plan):
+        rows = in_region(image.title, Footprints(plan.coords, plan.size_px, ()), box)
+    rows = rows[evenly(len(rows), MOST_STORED_TILES)]
+    tiles = np.empty((len(rows), input_px, input_px, 3), np.uint8)
+    read_tiles(slide, TilePlan(plan.coords[rows], plan.size_px[rows]), tiles)
+    places = zip(plan.coords[rows].tolist(), plan.size_px[rows].tolist(), strict=True)
+    boxes = tuple(Box(x, y, side, side) for (x, y), side in places)
+    return QueryView(image.title, box, read_box(slide, box, VIEW_PX), tiles=boxes), list(tiles)

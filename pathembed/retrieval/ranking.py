@@ -1,17 +1,68 @@
-"""Putting tiles, slides or cases in order: the best few for a search, and all for an evaluation."""
+"""Ranking tiles, slides or cases by cosine, after subtracting the collection's mean vector.
 
-from collections.abc import Iterator
+All of an encoder's vectors share a large part that says only "this is tissue". Without it, the
+cosine is left to what sets tiles apart.
+"""
+
+from dataclasses import dataclass
 
 import numpy as np
 
-from pathembed.arrays import Integers, Vectors
-from pathembed.retrieval.labelled import LabelledTiles
-from pathembed.retrieval.results import By, Match
-from pathembed.retrieval.space import EXPANSION_TILES, Space, expanded
-from pathembed.store.listing import Listing, rows_of
+from pathembed.retrieval.hits import By
+from pathembed.store.cache import Arrays
+from pathembed.store.snapshot import Snapshot
+from pathembed.support.arrays import Integers, Mask, Vectors, row_lengths, unit_rows
 
+EXPANSION_TILES = 20
+_EXPANSION_POWER = 3
+_SAMPLED_RUNS, _RUN_TILES = 256, 32
 _NOWHERE = np.iinfo(np.int64).max
-_SCORES_AT_ONCE = 8 << 20
+
+
+@dataclass(frozen=True)
+class Space:
+    """The space in which vectors are compared: unit vectors, less `centre`, made unit again."""
+
+    centre: Vectors
+
+    def project(self, features: Vectors) -> Vectors:
+        return unit_rows(unit_rows(features) - self.centre)
+
+    def cosines(self, features: Vectors, queries: Vectors, ids: Integers) -> Vectors:
+        """Stored tiles' cosines to projected queries. To spare a copy, `features` is changed."""
+        features *= 1 / row_lengths(features)
+        features -= self.centre
+        return np.asarray(features @ queries.T * (1 / row_lengths(features)))
+
+    def probes(self, queries: Vectors) -> Vectors:
+        """Undo `project`: the unit vectors, as the index holds them, that project to `queries`."""
+        along = queries @ self.centre
+        reach = np.sqrt(np.maximum(along**2 + 1 - self.centre @ self.centre, 0)) - along
+        return np.asarray(self.centre + reach[:, None] * queries, np.float32)
+
+    def strata(self, queries: Vectors, slides: Mask) -> list[Mask]:
+        """Groups of slides to ask the index for separately, so that its order is close to ours."""
+        return [slides]
+
+
+def expanded(query: Vectors, nearest: Vectors) -> Vectors:
+    """One projected query, moved towards its nearest tiles (Radenović et al., 2018)."""
+    weights = (nearest @ query).clip(0) ** _EXPANSION_POWER
+    return unit_rows(query + weights @ nearest)
+
+
+def space_of(snapshot: Snapshot, *, plain: bool = False) -> Space:
+    """The space around the collection's centre, or with `plain` that of the raw cosine."""
+    if plain:
+        return Space(np.zeros(snapshot.recipe.dim, np.float32))
+
+    def compute() -> Arrays:
+        units = unit_rows(snapshot.vectors(snapshot.spread_ids(_SAMPLED_RUNS, _RUN_TILES)))
+        # Divide by one more than the count. Otherwise a collection's only tile would be the centre,
+        # and would project to zero.
+        return {"centre": (units.sum(axis=0, dtype=float) / (len(units) + 1)).astype(np.float32)}
+
+    return Space(snapshot.stored("centre-1", compute)["centre"])
 
 
 class Ranking:
@@ -26,7 +77,7 @@ class Ranking:
         self,
         space: Space,
         queries: Vectors,
-        listing: Listing,
+        snapshot: Snapshot,
         by: By,
         k: int,
         weights: Vectors | None = None,
@@ -34,9 +85,9 @@ class Ranking:
         self.weights = (
             np.full(len(queries), 1 / len(queries), np.float32) if weights is None else weights
         )
-        self.space, self.queries, self.listing, self.by, self.k = space, queries, listing, by, k
-        self.groups: Integers = listing.cases if by == "case" else np.arange(len(listing.slides))
-        """The number of each slide's case, or of the slide itself."""
+        self.space, self.queries, self.snapshot, self.by, self.k = space, queries, snapshot, by, k
+        self.groups: Integers = snapshot.cases if by == "case" else np.arange(len(snapshot.slides))
+        """Each slide's group, which is what is ranked: its case, or else the slide itself."""
         count = 0 if by == "tile" else int(self.groups.max()) + 1
         self._nearest = np.full((count, len(queries)), -np.inf, np.float32)
         # The k best tiles, or the best tile of each group.
@@ -46,12 +97,11 @@ class Ranking:
         """Score some tiles, and return their scores. `vectors` is overwritten."""
         cosines = self.space.cosines(vectors, self.queries, ids)
         scores: Vectors = cosines.max(axis=1)
-        slides = self.listing.owners(ids)
-        places = ids - self.listing.first_ids[slides] + self.listing.first_places[slides]
+        places = self.snapshot.places_of(ids)
         if self.by == "tile":
             self._keep_best_tiles(places, scores)
         elif len(ids):
-            groups = self.groups[slides]
+            groups = self.groups[self.snapshot.owners(ids)]
             starts = np.flatnonzero(np.diff(groups, prepend=-1))
             np.maximum.at(self._nearest, groups[starts], np.maximum.reduceat(cosines, starts))
             self._places[groups[scores > self._scores[groups]]] = _NOWHERE
@@ -61,80 +111,29 @@ class Ranking:
         return scores
 
     def scores(self) -> Vectors:
-        """Of the best tiles so far, or of every group. An unseen group has minus infinity."""
+        """The scores of the best tiles so far, or of every group. An unseen group has -inf."""
         return (
             self._scores
             if self.by == "tile"
             else np.asarray((self._nearest * self.weights).sum(axis=1))
         )
 
-    def bar(self) -> float:
-        """The score of the last result so far."""
+    def cutoff(self) -> float:
+        """The score that a tile or group must reach to be among the best `k` so far."""
         scores = self.scores()
         return float(np.partition(scores, -self.k)[-self.k]) if len(scores) >= self.k else -np.inf
 
-    def matches(self) -> list[Match]:
+    def best(self) -> tuple[Integers, Vectors]:
+        """The ids of the best `k` tiles, or of the best groups' best tiles, and their scores."""
         scores = self.scores()
-        leading = np.flatnonzero((scores >= self.bar()) & (scores > -np.inf))
+        leading = np.flatnonzero((scores >= self.cutoff()) & (scores > -np.inf))
         best = leading[np.argsort(-scores[leading], kind="stable")[: self.k]]
-        ids = self.listing.ids_at(self._places[best])
-        found = zip(self.listing.owners(ids), rows_of(ids), scores[best], strict=True)
-        return [Match(self.listing.slides[at], int(row), float(score)) for at, row, score in found]
+        return self.snapshot.ids_at(self._places[best]), scores[best]
 
     def _keep_best_tiles(self, places: Integers, scores: Vectors) -> None:
-        hopeful = scores >= self.bar()
+        hopeful = scores >= self.cutoff()
         places = np.concatenate([self._places, places[hopeful]])
         scores = np.concatenate([self._scores, scores[hopeful]])
         order = np.lexsort((places, -scores))
         order = order[np.sort(np.unique(places[order], return_index=True)[1])][: self.k]
         self._places, self._scores = places[order], scores[order]
-
-
-def whole_rankings(
-    atlas: LabelledTiles, asked: LabelledTiles, queries: Integers, *, by: str, expand: bool
-) -> Iterator[tuple[int, Integers]]:
-    """For each of the `queries` among `asked`, the atlas's rows in other cases, best first.
-
-    By case, each case appears once, as its best row.
-    """
-    case_ids, cases = np.unique(atlas.case_ids, return_inverse=True)
-    numbers = {case_id: number for number, case_id in enumerate(case_ids)}
-    rows_by_case = np.argsort(cases, kind="stable")
-    starts = np.searchsorted(cases[rows_by_case], np.arange(len(case_ids)))
-    step = max(1, _SCORES_AT_ONCE // len(atlas) // int(asked.counts.max()))
-    for start in range(0, len(queries), step):
-        block = queries[start : start + step]
-        vectors, counts = asked.vectors[asked.rows_of(block)], asked.counts[block]
-        own = [numbers.get(it, -1) for it in asked.case_ids[block]]
-        if expand:
-            for at, (case, scores) in enumerate(
-                zip(np.repeat(own, counts), vectors @ atlas.vectors.T, strict=True)
-            ):
-                rows = _places(np.sort(_sort_keys(scores)))
-                nearest = rows[cases[rows] != case][:EXPANSION_TILES]
-                vectors[at] = expanded(vectors[at], atlas.vectors[nearest])
-        cosines = np.split(vectors @ atlas.vectors.T, np.cumsum(counts)[:-1])
-        for query, case, each in zip(block, own, cosines, strict=True):
-            keys = _sort_keys(each.max(axis=0))
-            if by == "tile":
-                rows = _places(np.sort(keys))
-            else:
-                best = _places(np.minimum.reduceat(keys[rows_by_case], starts))
-                means = np.maximum.reduceat(each[:, rows_by_case], starts, axis=1).mean(axis=0)
-                rows = best[np.argsort(-means, kind="stable")]
-            yield int(query), rows[cases[rows] != case]
-
-
-def _sort_keys(scores: Vectors) -> Integers:
-    """Integers that rise as the score falls, and then with the place.
-
-    NumPy sorts these ten times as fast as it makes a stable `argsort` of the scores.
-    """
-    bits = (0 - scores).view(np.int32)
-    # The bits of negative floats count down where integers count up.
-    rising = bits ^ ((bits >> 31) & 0x7FFFFFFF)
-    return np.asarray(rising.astype(np.int64) << 32 | np.arange(len(scores)))
-
-
-def _places(keys: Integers) -> Integers:
-    return keys & 0xFFFFFFFF

@@ -1,26 +1,36 @@
-"""What a search returns."""
+"""What a search and a consult return, and their galleries, tables and annotations for QuPath."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal, overload
+from datetime import date
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, overload
 
-from pathembed.arrays import Pixels
-from pathembed.slides.geometry import Box
-from pathembed.store.columns import LABEL, diagnosis_column, magnification, size_um
-from pathembed.store.recipe import Recipe
+import shapely
+
+from pathembed.errors import Message
+from pathembed.retrieval.differentials import read_differentials
+from pathembed.retrieval.hits import By, Hit, QueryView, Suggestion, hit_pictures, query_picture
+from pathembed.slides.geojson import annotation, write_annotations
+from pathembed.store.recipe import coords_in_um
 from pathembed.store.records import StoredSlide
-from pathembed.store.rows import RowReader
-from pathembed.summaries import brief
-from pathembed.tables.cells import as_label
+from pathembed.support.files import as_path
+from pathembed.support.reports import render, write_page
+from pathembed.support.text import brief, warn_about
+from pathembed.tables.cohort import Classes, label_column
 from pathembed.tables.frames import frame_with_metadata, numeric_columns
-from pathembed.tables.reading import column_name
+from pathembed.tables.writing import write_csv
 
 if TYPE_CHECKING:
     import pandas as pd
 
-By = Literal["tile", "slide", "case"]
-FRAME_COLUMNS = (
+log = logging.getLogger(__name__)
+
+_MOST_IN_A_NOTEBOOK = 24
+_MOST_IN_A_REPORT = 10
+_HIT_COLUMNS = (
     "rank",
     "score",
     "slide_id",
@@ -31,59 +41,6 @@ FRAME_COLUMNS = (
     "size_um",
     "magnification",
 )
-
-
-@dataclass(frozen=True)
-class Match:
-    """Row `row` of the slide's file."""
-
-    slide: StoredSlide
-    row: int
-    score: float
-
-
-@dataclass(frozen=True, kw_only=True)
-class Hit:
-    """A tile, or the best tile of a slide or case. `x`, `y` and `size_px` are level-0 pixels.
-
-    `metadata` holds the slide's columns, with the tile's own label, if any, under `label`.
-    """
-
-    rank: int
-    score: float
-    slide_id: str
-    case_id: str
-    x: int | None
-    y: int | None
-    size_px: int | None
-    size_um: float | None
-    magnification: float | None
-    metadata: Mapping[str, str]
-    slide: StoredSlide = field(repr=False, compare=False)
-
-    def to_json(self) -> dict[str, Any]:
-        values = {name: value for name, value in vars(self).items() if name != "slide"}
-        return {**values, "path": self.slide.path}
-
-    def __repr__(self) -> str:
-        return brief(self, "rank", "score", "slide_id", "case_id", "x", "y")
-
-
-@dataclass(frozen=True)
-class QueryView:
-    """What was searched with: the `pixels` of an image's `box`, or a `box` of a stored `slide`.
-
-    `tiles` are the squares that were encoded, in the pixels of `box`. `photo` says that an
-    eyepiece's disc was found. `doubt` says why it is like nothing in the collection, if it is.
-    """
-
-    name: str
-    box: Box | None
-    pixels: Pixels | None = field(default=None, repr=False)
-    slide: StoredSlide | None = None
-    tiles: tuple[Box, ...] = field(default=(), repr=False)
-    photo: bool = False
-    doubt: str | None = None
 
 
 @dataclass(frozen=True)
@@ -128,67 +85,33 @@ class Results:
         return brief(self, "by", hits=len(self), **best, **caveat)
 
     def _repr_html_(self) -> str:
-        from pathembed.retrieval.gallery import gallery_fragment  # It imports this module.
-
-        return gallery_fragment(self)
+        return _fragment(self)
 
     def to_frame(self) -> "pd.DataFrame":
         """A row for each hit, with its slide's metadata."""
-        own = {name: [getattr(hit, name) for hit in self] for name in FRAME_COLUMNS}
+        own = {name: [getattr(hit, name) for hit in self] for name in _HIT_COLUMNS}
         metadata = [hit.metadata for hit in self]
         numeric = numeric_columns([*metadata, *(slide.metadata for slide in self.searched)])
         return frame_with_metadata(own, metadata, numeric)
 
     def to_json(self) -> list[dict[str, Any]]:
-        """The hits. A list has no other place for the caveat than in each of them."""
+        """The hits, each with the `caveat` if there is one."""
         return [
             hit.to_json() | ({"caveat": self.caveat} if self.caveat else {}) for hit in self.hits
         ]
 
     def diagnosis_column(self, label: str | None = None) -> str | None:
         """`label`, or else the first of `diagnosis`, `label` and `category` that a hit has."""
-        if label:
-            return column_name(label)
-        return diagnosis_column({name for hit in self.hits for name in hit.metadata})
+        return label_column({name for hit in self.hits for name in hit.metadata}, label)
 
     def diagnoses(self, label: str | None = None) -> dict[str, int]:
         """How many hits have each diagnosis, the commonest first. Those with none are under ''."""
         column = self.diagnosis_column(label)
         if column is None:
             return {}
-        return dict(
-            Counter(as_label(hit.metadata.get(column, "")) for hit in self.hits).most_common()
-        )
-
-
-def hit_of(recipe: Recipe, reader: RowReader, rank: int, match: Match) -> Hit:
-    slide = match.slide
-    tile = reader.footprints(slide.file, match.row, 1)
-    x, y = (None, None) if tile.coords is None else tile.coords[0].tolist()
-    size_px = int(tile.size_px[0])
-    own_label = {LABEL: tile.labels[0]} if tile.labels[0] else {}
-    return Hit(
-        rank=rank,
-        score=round(match.score, 6),
-        slide_id=slide.slide_id,
-        case_id=slide.case_id,
-        x=x,
-        y=y,
-        size_px=size_px or None,
-        size_um=size_um(slide, size_px),
-        magnification=magnification(recipe, slide, size_px),
-        metadata={**slide.metadata, **own_label},
-        slide=slide,
-    )
-
-
-@dataclass(frozen=True)
-class Suggestion:
-    """`cases` counts the cases of this diagnosis that it was learnt from."""
-
-    label: str
-    probability: float
-    cases: int
+        classes = Classes(cells := [hit.metadata.get(column, "") for hit in self.hits])
+        names = [*classes.names, ""]
+        return dict(Counter(names[number] for number in classes.numbers(cells)).most_common())
 
 
 @dataclass(frozen=True)
@@ -223,6 +146,92 @@ class Consultation:
         return brief(self, "familiar", **best, hits=len(self.hits))
 
     def _repr_html_(self) -> str:
-        from pathembed.retrieval.gallery import gallery_fragment  # It imports this module.
+        return _fragment(self.hits, self)
 
-        return gallery_fragment(self.hits, self)
+
+def write_gallery(
+    results: Results,
+    path: Path | str,
+    *,
+    label: str | None = None,
+    truth: str | None = None,
+    differentials: Path | str | None = None,
+) -> None:
+    """Show the query and the hits. Given the `truth`, outline each by its value of `label`."""
+    contents = _gallery(results, label, truth=truth, differentials=differentials)
+    write_page(as_path(path), __package__, "gallery.html", **contents)
+
+
+def write_consultation(consultation: Consultation, path: Path | str) -> None:
+    """A report of one page: the query, the likeliest diagnoses and the first hits."""
+    hits = consultation.hits[:_MOST_IN_A_REPORT]
+    contents = _gallery(hits, consultation.label, consultation)
+    write_page(as_path(path), __package__, "consultation.html", today=date.today(), **contents)
+
+
+def _fragment(results: Results, consultation: Consultation | None = None) -> str:
+    """The first hits, as HTML whose styles leave the notebook around it alone."""
+    label = consultation.label if consultation else None
+    contents = _gallery(results[:_MOST_IN_A_NOTEBOOK], label, consultation)
+    return render(__package__, "fragment.html", total=len(results), **contents)
+
+
+def _gallery(
+    results: Results,
+    label: str | None,
+    consultation: Consultation | None = None,
+    truth: str | None = None,
+    differentials: Path | str | None = None,
+) -> dict[str, object]:
+    """The values that the templates of a gallery, a report and a notebook's cell all need."""
+    table, column = read_differentials(differentials), results.diagnosis_column(label)
+    if truth and results.hits and column is None:
+        log.warning(Message("No hit has a diagnosis to compare with. Name its column: {label}."))
+    pictures, cards = hit_pictures(results.hits), []
+    for hit in results.hits:
+        diagnosis = hit.metadata.get(column or "", "")
+        verdict = table.verdict(truth, diagnosis) if truth and diagnosis else None
+        cards.append((hit, pictures.get(hit.rank), diagnosis, verdict))
+    return {
+        "by": results.by,
+        "queries": [(view, query_picture(view)) for view in results.queries],
+        "cards": cards,
+        "column": column,
+        "diagnoses": results.diagnoses(label),
+        "truth": truth,
+        "consultation": consultation,
+        "learned": results.learned,
+        "caveat": results.caveat,
+    }
+
+
+def write_hits_csv(results: Results, path: Path | str) -> None:
+    """A row for each hit, with its slide's metadata and path."""
+    own = [*_HIT_COLUMNS, "path"]
+    theirs = list(dict.fromkeys(name for hit in results for name in hit.metadata))
+    header = [*own, *(f"metadata_{name}" if name in own else name for name in theirs)]
+    rows = ([*map(hit.to_json().get, own), *map(hit.metadata.get, theirs)] for hit in results)
+    write_csv(as_path(path), header, rows)
+
+
+def write_hits_geojson(results: Results, folder: Path | str) -> list[Path]:
+    """A file for each slide that has hits, to drop on it in QuPath. They replace earlier hits."""
+    by_slide, placeless = defaultdict(list), []
+    for hit in results:
+        if hit.slide.kind == "patch" or hit.x is None or not hit.size_px or coords_in_um(hit.slide):
+            placeless.append(hit.slide_id)
+        else:
+            by_slide[hit.slide_id].append(_annotation(hit))
+    written = write_annotations(
+        as_path(folder), "hits", by_slide, by_slide.__getitem__, clear_others=True
+    )
+    warn_about("hits are not places on a slide, so get no GeoJSON", placeless)
+    return written
+
+
+def _annotation(hit: Hit) -> dict[str, object]:
+    assert hit.x is not None and hit.y is not None and hit.size_px
+    x, y = hit.x - hit.slide.origin_x_px, hit.y - hit.slide.origin_y_px
+    square = shapely.box(x, y, x + hit.size_px, y + hit.size_px)
+    measurements = {"Rank": hit.rank, "Score": hit.score}
+    return annotation(square, "Hit", "#553c8b", name=f"Hit {hit.rank}", measurements=measurements)

@@ -1,272 +1,214 @@
-"""Find the stored tiles, slides or cases that look most like a query."""
+"""`search`: the stored tiles, slides or cases that look most like a query."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
-from typing import Any, Self, TypeVar
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import get_args
 
-from pathembed.arrays import Vectors
-from pathembed.errors import UsageError
-from pathembed.files import as_path
-from pathembed.index.lookup import Index
-from pathembed.repository.entry import default_repository
-from pathembed.retrieval.queries import (
-    Query,
-    QueryImage,
-    split_queries,
-)
-from pathembed.retrieval.query_vectors import QueryEncoder, QueryPart
-from pathembed.retrieval.question import Options, Question
-from pathembed.retrieval.results import By, Consultation, QueryView, Results
-from pathembed.serving.encoder import Encoder
+import numpy as np
+
+from pathembed.errors import CollectionError, Message, UsageError
+from pathembed.retrieval.hits import By, Hit, QueryView
+from pathembed.retrieval.learned_space import LearnedSpace, learned_space
+from pathembed.retrieval.novelty import NoveltyDetector, novelty_detector
+from pathembed.retrieval.queries import Query, QueryImage, split_queries
+from pathembed.retrieval.query_encoding import QueryEncoder, QueryPart
+from pathembed.retrieval.ranking import EXPANSION_TILES, Ranking, Space, expanded, space_of
+from pathembed.retrieval.results import Results
+from pathembed.retrieval.shortlist import score_candidates
 from pathembed.slides.geometry import Box
-from pathembed.store.cache import CachedCollection
-from pathembed.store.columns import require_tiles
-from pathembed.store.listing import Listing
-from pathembed.store.soundness import on_sound_slides
+from pathembed.store.collection import Collection
+from pathembed.store.columns import Columns, require_tiles
+from pathembed.store.index.lookup import Index
+from pathembed.store.selection import Selection
+from pathembed.store.snapshot import Snapshot
+from pathembed.support.arrays import Vectors
+from pathembed.support.text import some_names
 from pathembed.tables.conditions import Condition, Where, conditions_of
-from pathembed.tables.reading import column_name
+from pathembed.tissue.model import TISSUE_CLASS
+from pathembed.tissue.tile_classes import select_tiles
 
-__all__ = ["Box", "Condition", "QueryImage", "Searcher", "consult", "search"]
-
-T = TypeVar("T")
+log = logging.getLogger(__name__)
 
 
-class Searcher:
-    """Searches one collection from any number of threads, and sees what is added to it.
+@dataclass(frozen=True, kw_only=True, eq=False)
+class SearchOptions:
+    """The keywords that `search` and `consult` share."""
 
-    The encoder is opened by the first image query, and stays open until `close`, as do the codes
-    of a large index. With `triton_patience_s`, a Triton that is down is reported after that long.
-    """
+    slide: str | None = None
+    """The id of a stored slide to search with, in place of images."""
+    region: Box | Sequence[float] | None = None
+    """The part of `slide` to use, as (x, y, width, height) in level-0 pixels."""
+    include_own_case: bool = False
+    """Let `slide` find its own case."""
+    crop: Box | Sequence[float] | None = None
+    """The part of each image to use, as (x, y, width, height)."""
+    objective: float | None = None
+    """Gives photos their scale: 40 for 40×."""
+    slide_mpp: float | None = None
+    """The µm/px of a slide file that states none."""
+    rotations: bool = False
+    """Average each image's eight turns and flips."""
+    k: int = 10
+    by: By = "tile"
+    """Rank tiles, slides or cases. A consult ranks cases unless it is told otherwise."""
+    where: Where | None = ()
+    """A filter such as `"age>=40"`, a list of those, or `{"site": ["lip", "palate"]}`."""
+    tissue: str | Sequence[str] = ()
+    """Keep to the tiles of these classes of `map_tissue`."""
+    plain: bool = False
+    """Rank by raw cosine."""
+    expand: bool = False
+    """First blend the query with its nearest tiles."""
+    exact: bool = False
+    """Scan the feature files in place of asking the index."""
+
+    def __post_init__(self) -> None:
+        if self.k < 1:
+            raise UsageError(Message("{k} must be 1 or more, not {}.", self.k))
+        if self.by not in get_args(By):
+            raise UsageError(Message("{by} takes tile, slide or case, not {!r}.", self.by))
+        if self.box and self.slide is None:
+            raise UsageError(Message("{region} needs {slide}. An image takes {crop}."))
+        if self.box and min(self.box.width, self.box.height) < 1:
+            raise UsageError(Message("{region} must be at least 1 px wide and high."))
+
+    @property
+    def box(self) -> Box | None:
+        return None if self.region is None else Box.of(self.region)
+
+    @cached_property
+    def conditions(self) -> list[Condition]:
+        of_tissue = conditions_of({TISSUE_CLASS: self.tissue} if self.tissue else ())
+        return [*conditions_of(self.where), *of_tissue]
+
+    def require_one_ranking(self, learn: str | None) -> None:
+        if learn and self.plain:
+            raise UsageError(Message("{learn} and {plain} are two rankings. Choose one."))
+
+
+class Search:
+    """One query, with what is needed to answer it from any snapshot of a collection."""
 
     def __init__(
         self,
-        collection: Path | str,
-        *,
-        triton: str | None = None,
-        device: str = "auto",
-        repository: Path | str | None = None,
-        triton_patience_s: float | None = None,
+        collection: Collection,
+        index: Index,
+        encoder: QueryEncoder,
+        images: Query | Iterable[Query] | None,
+        options: SearchOptions,
     ) -> None:
-        self.collection = CachedCollection(collection)
-        self._queries = QueryEncoder(
-            self.collection,
-            triton=triton,
-            device=device,
-            repository=as_path(repository or default_repository()),
-            triton_patience_s=triton_patience_s,
+        self.options = options
+        self._collection, self._index, self._encoder = collection, index, encoder
+        sources, self._vectors = split_queries(
+            () if images is None else images, collection.recipe.dim
         )
-        self._index = Index(self.collection)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self._index.close()
-        self._queries.close()
-
-    def encoder(self) -> Encoder:
-        """The model that made the collection's vectors, and no other."""
-        return self._queries.encoder()
-
-    def search(
-        self,
-        images: Query | Iterable[Query] = (),
-        *,
-        slide: str | None = None,
-        region: Box | Sequence[float] | None = None,
-        crop: Box | Sequence[float] | None = None,
-        objective: float | None = None,
-        k: int = 10,
-        by: By = "tile",
-        where: Where | None = (),
-        include_own_case: bool = False,
-        rotations: bool = False,
-        plain: bool = False,
-        expand: bool = False,
-        exact: bool = False,
-        learn: str | None = None,
-        slide_mpp: float | None = None,
-    ) -> Results:
-        """The `k` best matches to images of one case, to vectors, or to a stored `slide`.
-
-        An image is a path, a PIL image or uint8 RGB pixels. `crop` is the part of it to use, and
-        `region` the part of `slide` in level-0 pixels, each as (x, y, width, height). `objective`
-        (40 for 40×) gives a photo its scale. `by` ranks tiles, slides or cases. `where` filters:
-        `"age>=40"`, a list of those, or `{"site": ["lip", "palate"]}`.
-
-        `rotations` averages each image's eight orientations. `plain` ranks by raw cosine.
-        `expand` first blends each query with its nearest tiles. `exact` scans the feature files
-        in place of asking the index. `learn` ranks in a space that is fitted to the diagnoses in
-        that column. A slide file is tiled as the collection's were, at `slide_mpp` if it has no
-        scale.
-        """
-        options = Options(
-            k=k, by=by, conditions=conditions_of(where), plain=plain, expand=expand, exact=exact
-        )
-        query = _Query(
-            images, slide, region, crop, objective, slide_mpp, rotations, include_own_case
-        )
-        column = learn and column_name(learn)
-        return self._ask(
-            query, options, lambda question, parts: question.search(parts, column or None)
-        )
-
-    def consult(
-        self,
-        images: Query | Iterable[Query] = (),
-        *,
-        label: str | None = None,
-        slide: str | None = None,
-        region: Box | Sequence[float] | None = None,
-        crop: Box | Sequence[float] | None = None,
-        objective: float | None = None,
-        k: int = 10,
-        by: By = "case",
-        where: Where | None = (),
-        include_own_case: bool = False,
-        rotations: bool = False,
-        plain: bool = False,
-        expand: bool = False,
-        exact: bool = False,
-        learn: bool | None = None,
-        slide_mpp: float | None = None,
-    ) -> Consultation:
-        """The hits of `search`, with a probability for each diagnosis in the column `label`.
-
-        The diagnoses are learnt from the cases that meet `where`. The hits are ranked by them too
-        if that helps on held-out cases, unless `learn` is True or False.
-        """
-        options = Options(
-            k=k, by=by, conditions=conditions_of(where), plain=plain, expand=expand, exact=exact
-        )
-        query = _Query(
-            images, slide, region, crop, objective, slide_mpp, rotations, include_own_case
-        )
-        column = column_name(label) if label else None
-        return self._ask(
-            query, options, lambda question, parts: question.consult(parts, column, learn)
-        )
-
-    def _ask(
-        self, query: "_Query", options: Options, answer: Callable[[Question, list[QueryPart]], T]
-    ) -> T:
-        collection = self.collection
-        pictures, given, region = query.checked(collection.recipe.dim)
-        encoded: list[QueryPart] = []
-
-        def attempt(listing: Listing) -> T:
-            require_tiles(collection, listing)
-            own = None if query.slide is None else collection.slides([query.slide])[0]
-            without_case = own.case_id if own and not query.include_own_case else None
-            question = Question(collection, listing, self._index, options, without_case)
-            if own:
-                return answer(question, [self._queries.of_stored(self._index.rows, own, region)])
-            encode = partial(
-                self._queries.of_image, rotations=query.rotations, slide_mpp=query.slide_mpp
-            )
-            encoded[:] = encoded or map(encode, pictures)
-            vectors = (
-                [QueryPart(QueryView("Vector", None), given, len(given))] if len(given) else []
-            )
-            return answer(question, [*vectors, *encoded])
-
-        return on_sound_slides(collection, attempt)
-
-
-@dataclass(frozen=True)
-class _Query:
-    images: Query | Iterable[Query] | None
-    slide: str | None
-    region: Box | Sequence[float] | None
-    crop: Box | Sequence[float] | None
-    objective: float | None
-    slide_mpp: float | None
-    rotations: bool
-    include_own_case: bool
-
-    def checked(self, dim: int) -> tuple[list[QueryImage], Vectors, Box | None]:
-        """Its images, its vectors, and its region of a stored slide."""
-        sources, given = split_queries(() if self.images is None else self.images, dim)
-        if (self.crop is not None or self.objective is not None) and not sources:
-            raise UsageError("`crop` and `objective` are for images. With a slide, use `region`.")
-        if bool(len(sources) + len(given)) == (self.slide is not None):
+        if (options.crop is not None or options.objective is not None) and not sources:
             raise UsageError(
-                "Search with either images (or vectors) or a stored slide (--slide ID)."
+                Message("{crop} and {objective} are for images. A slide takes {region}.")
             )
-        region = None if self.region is None else Box.of(self.region)
-        if region and self.slide is None:
-            raise UsageError(
-                "--region is a part of a stored slide, so needs --slide ID. A file takes --crop."
-            )
-        if region and min(region.width, region.height) < 1:
-            raise UsageError("--region must be at least 1 px wide and high.")
-        images = [
-            it if isinstance(it, QueryImage) else QueryImage(it, self.crop, self.objective)
-            for it in sources
+        if bool(len(sources) + len(self._vectors)) == (options.slide is not None):
+            raise UsageError(Message("Search with either images (or vectors) or {slide}."))
+        self._images = [
+            source
+            if isinstance(source, QueryImage)
+            else QueryImage(source, options.crop, options.objective)
+            for source in sources
         ]
-        return images, given, region
+
+    def run(self, snapshot: Snapshot, learn: str | None = None) -> Results:
+        """`learn` is a column whose diagnoses the ranking is fitted to."""
+        self.options.require_one_ranking(learn)
+        selection, parts = self.select(snapshot, self.options.conditions), self.parts()
+        # Vectors and stored tiles are not checked for novelty, so that their searches stay quick.
+        is_checked = any(part.from_pixels and not part.blank for part in parts)
+        detector = novelty_detector(snapshot) if is_checked else None
+        parts = [self.judge(part, detector if part.from_pixels else None) for part in parts]
+        for part in parts:
+            if part.view.doubt:
+                log.warning("%s Its hits mean little.", part.view.doubt)
+        if not learn:
+            return self.rank(parts, selection, space_of(snapshot, plain=self.options.plain))
+        column = Columns(snapshot).require(learn)
+        if not (space := learned_space(self.select(snapshot, ()), column, space_of(snapshot))):
+            raise CollectionError(f"Learning needs two diagnoses, and {column} has fewer.")
+        return self.rank(parts, selection, space)
+
+    @cached_property
+    def own_case(self) -> str | None:
+        """The case of a stored query, which is neither found nor learnt from."""
+        if self.options.slide is None or self.options.include_own_case:
+            return None
+        return self._collection.slides(self.options.slide)[0].case_id
+
+    def select(self, snapshot: Snapshot, conditions: Sequence[Condition]) -> Selection:
+        require_tiles(snapshot)
+        return select_tiles(snapshot, conditions).without_case(self.own_case)
+
+    def parts(self) -> list[QueryPart]:
+        if self.options.slide is None:
+            return self._given_parts
+        (slide,) = self._collection.slides(self.options.slide)
+        return [self._encoder.of_stored(slide, self.options.box)]
+
+    @cached_property
+    def _given_parts(self) -> list[QueryPart]:
+        """The query's images and vectors. They are encoded once, even if the search restarts."""
+        rotations, slide_mpp = self.options.rotations, self.options.slide_mpp
+        encode = partial(self._encoder.of_image, rotations=rotations, slide_mpp=slide_mpp)
+        count, view = len(self._vectors), QueryView("Vector", None)
+        vectors = [QueryPart(view, self._vectors, count)] if count else []
+        return [*vectors, *map(encode, self._images)]
+
+    def judge(self, part: QueryPart, detector: NoveltyDetector | None) -> QueryPart:
+        """The part, with a `doubt` if it shows no tissue or is unlike the collection."""
+        view, doubt = part.view, None
+        name = f"That part of {view.name}" if view.slide and view.box else view.name
+        if part.blank:
+            doubt = f"{name} shows no tissue."
+        elif detector and not detector.knows(part.vectors, photo=view.photo):
+            doubt = f"{name} is unlike anything in {self._collection.folder.name}."
+        return replace(part, view=replace(view, doubt=doubt))
+
+    def rank(self, parts: Sequence[QueryPart], selection: Selection, space: Space) -> Results:
+        snapshot, options, views = selection.snapshot, self.options, [part.view for part in parts]
+        if not selection.wanted.any():
+            if all(slide.case_id == self.own_case for slide in snapshot.slides if slide.tiles):
+                log.warning(
+                    Message("There is no other case. {include_own_case} searches this one.")
+                )
+            return Results([], views, options.by)
+        queries = space.project(np.concatenate([part.vectors for part in parts]))
+        caveats: list[str | None] = []
+        if options.expand:
+            blends, caveats[:] = zip(
+                *(self._expand(row, space, selection) for row in queries), strict=True
+            )
+            queries = np.stack(blends)
+        ranking = Ranking(space, queries, snapshot, options.by, options.k, tile_weights(parts))
+        caveats.insert(0, score_candidates(ranking, selection, self._index, exact=options.exact))
+        if snapshot.left_out:
+            damaged = some_names(snapshot.left_out)
+            caveats.insert(0, f"Not searched, as their features are damaged or missing: {damaged}.")
+        best = zip(*(column.tolist() for column in ranking.best()), strict=True)
+        hits = [Hit.of(snapshot, rank, tile, score) for rank, (tile, score) in enumerate(best, 1)]
+        learned = space.labels.column if isinstance(space, LearnedSpace) else None
+        caveat = next(filter(None, caveats), None)
+        return Results(hits, views, options.by, caveat, snapshot.slides, learned)
+
+    def _expand(
+        self, query: Vectors, space: Space, selection: Selection
+    ) -> tuple[Vectors, str | None]:
+        ranking = Ranking(space, query[None], selection.snapshot, "tile", EXPANSION_TILES)
+        caveat = score_candidates(ranking, selection, self._index, exact=self.options.exact)
+        nearest = selection.snapshot.vectors(np.sort(ranking.best()[0]))
+        return expanded(query, space.project(nearest)), caveat
 
 
-def search(
-    collection: Path | str,
-    images: Query | Iterable[Query] = (),
-    *,
-    slide: str | None = None,
-    region: Box | Sequence[float] | None = None,
-    crop: Box | Sequence[float] | None = None,
-    objective: float | None = None,
-    k: int = 10,
-    by: By = "tile",
-    where: Where | None = (),
-    include_own_case: bool = False,
-    rotations: bool = False,
-    plain: bool = False,
-    expand: bool = False,
-    exact: bool = False,
-    learn: str | None = None,
-    slide_mpp: float | None = None,
-    triton: str | None = None,
-    device: str = "auto",
-    repository: Path | str | None = None,
-) -> Results:
-    """One search, with the options of `Atlas.search`.
-
-    For several, use `pathembed.open`, which loads the model once.
-    """
-    with Searcher(collection, triton=triton, device=device, repository=repository) as searcher:
-        return searcher.search(
-            images,
-            slide=slide,
-            region=region,
-            crop=crop,
-            objective=objective,
-            k=k,
-            by=by,
-            where=where,
-            include_own_case=include_own_case,
-            rotations=rotations,
-            plain=plain,
-            expand=expand,
-            exact=exact,
-            learn=learn,
-            slide_mpp=slide_mpp,
-        )
-
-
-def consult(
-    collection: Path | str,
-    images: Query | Iterable[Query] = (),
-    *,
-    triton: str | None = None,
-    device: str = "auto",
-    repository: Path | str | None = None,
-    **options: Any,
-) -> Consultation:
-    """One consult, with the `options` of `Atlas.consult`."""
-    with Searcher(collection, triton=triton, device=device, repository=repository) as searcher:
-        return searcher.consult(images, **options)
+def tile_weights(parts: Sequence[QueryPart]) -> Vectors:
+    """Weights by which every image counts the same. Each given vector counts as an image."""
+    counts = [len(part.vectors) for part in parts]
+    is_image = [part.view.box is not None or part.view.slide is not None for part in parts]
+    weights = np.repeat(np.where(is_image, 1 / np.array(counts), 1), counts)
+    return np.asarray(weights / weights.sum(), np.float32)

@@ -1,4 +1,4 @@
-"""Hosts and ports of a Triton server."""
+"""Parse and check the hosts and ports of servers."""
 
 import ipaddress
 import socket
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from urllib.parse import urlsplit
 
-from pathembed.errors import ServerError, UsageError
+from pathembed.errors import Message, Option, ServerError, UsageError
 
 _GRPC_PORT = 8001
 _TLS_SCHEMES = ("grpcs", "https")
@@ -33,9 +33,10 @@ def free_ports(host: str, wanted: Mapping[str, int]) -> dict[str, int]:
             try:
                 listener = socket.create_server((host, port), family=family)
             except OSError as error:
+                address, option = f"{bracketed(host)}:{port}", Option(f"{service}_port")
+                advice = Message("Choose another {} or {host}.", option)
                 raise ServerError(
-                    f"Cannot listen on {bracketed(host)}:{port}. Choose another --{service}-port "
-                    f"or --host. {error.strerror}"
+                    Message("Cannot listen on {}. {} {}", address, advice, error.strerror)
                 ) from error
             ports[service] = listeners.enter_context(listener).getsockname()[1]
     return ports

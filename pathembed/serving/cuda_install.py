@@ -1,4 +1,4 @@
-"""Whether the installed ONNX Runtime can use a GPU, and the pip line that makes it so.
+"""Check whether the installed ONNX Runtime can use a GPU, and name the pip command if it cannot.
 
 The versions follow from the GPU generations that each of its wheels was compiled for.
 """
@@ -9,21 +9,17 @@ import re
 from contextlib import redirect_stdout, suppress
 from importlib import import_module
 
-from pathembed.errors import DeviceError
-from pathembed.repository.sessions import onnxruntime
-from pathembed.serving.devices import Gpu
+from pathembed.errors import DeviceError, Message
+from pathembed.export.repository.sessions import onnxruntime
+from pathembed.serving.devices import OLDEST_GPU, Gpu, cuda_12_cure, has_kernels
 
-# The cuDNN packages for CUDA 12 and 13 overwrite each other, so torch has to move with them.
-# cuDNN 9.10 is the last that runs on a V100.
-_FOR_CUDA_12 = (
-    "`pip uninstall -y onnxruntime onnxruntime-gpu nvidia-cudnn-cu13 nvidia-cudnn-cu12 && "
-    "pip install 'onnxruntime-gpu[cuda,cudnn]==1.26.0' nvidia-cudnn-cu12==9.10.2.21 "
-    "torch==2.10.0 torchvision==0.25.0`"
-)
-_FOR_B200 = "`pip install 'onnxruntime-gpu[cuda,cudnn]==1.28.0'`"
-_WITHOUT_B200 = ((1, 29), (1, 32))
+_KERNELS = {
+    (1, 27): ("sm_75", "sm_80", "sm_90a", "sm_100a", "compute_120"),
+    (1, 29): ("sm_75", "sm_80", "sm_90a", "sm_120a"),
+}
+"""The targets in the wheels for CUDA 13, from each version on. 1.26 has PTX for later GPUs."""
+_NEWEST_READ = (1, 32)
 _ERRORS_ONLY = 3
-_OLDEST_GPU = {12: (6, 0), 13: (7, 5)}
 _FIRST_CUDNN_WITHOUT_V100 = 91100
 _LIBRARY_MISSING = re.compile(
     r"cannot open shared object file|Failed to load (shared )?lib|cuDNN is not available"
@@ -41,7 +37,7 @@ def runtime_version() -> tuple[int, ...]:
 
 
 def runtime_cuda() -> int | None:
-    """The major version of CUDA that ONNX Runtime was built for, if for any; 0 if it is silent."""
+    """The major version of CUDA that ONNX Runtime needs: None for a CPU build, 0 if unstated."""
     if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
         return None
     return int(onnxruntime.cuda_version.partition(".")[0] or 0)
@@ -51,69 +47,83 @@ def require_support(gpu: Gpu) -> None:
     """Refuse a GPU that is known not to work with what is installed."""
     built_for, (driver, minor) = runtime_cuda(), gpu.driver_cuda
     ours = f"ONNX Runtime {onnxruntime.__version__}"
-    if gpu.capability < _OLDEST_GPU[12]:
-        cause = "is too old for ONNX Runtime, which needs a P100 or later. Use --device cpu."
+    cause: str
+    if gpu.capability < OLDEST_GPU[12]:
+        cause = Message(
+            "is too old for ONNX Runtime, which needs a P100 or later. Use {device:cpu}."
+        )
     elif driver < 12:
         cause = f"has a driver for CUDA {driver}.{minor}. Update NVIDIA's driver to 580 or later."
     elif built_for is None:
         cause = f"needs a build of {ours} with CUDA. Run {_install_line(gpu)}."
-    elif built_for >= 13 and gpu.capability < _OLDEST_GPU[13]:
-        cause = f"is too old for CUDA {built_for}, which {ours} uses. Run {_FOR_CUDA_12}."
+    elif built_for >= 13 and gpu.capability < OLDEST_GPU[13]:
+        cause = f"is too old for CUDA {built_for}, which {ours} uses. Run {_install_line(gpu)}."
     elif driver < built_for:
         cause = (
             f"has a driver for CUDA {driver}.{minor}, and {ours} uses CUDA {built_for}. Update "
-            f"NVIDIA's driver, or run {_FOR_CUDA_12}."
+            f"NVIDIA's driver, or run {cuda_12_cure(gpu.capability)}."
         )
-    elif gpu.capability == (10, 0) and _WITHOUT_B200[0] <= runtime_version() <= _WITHOUT_B200[1]:
-        cause = f"has no kernels in {ours}. Run {_FOR_B200}."
+    elif built_for >= 13 and not _may_have_kernels(runtime_version(), gpu):
+        cause = f"has no kernels in {ours}. Run {_install_line(gpu)}."
     else:
         return
-    raise CudaInstallError(f"cuda:{gpu.number} ({gpu.name}) {cause}")
+    raise CudaInstallError(Message("cuda:{} ({}) {}", gpu.number, gpu.name, cause))
 
 
 def load_libraries() -> str:
-    """Load CUDA and cuDNN from pip's packages. Returns what the runtime says of missing ones."""
+    """Load CUDA and cuDNN from pip's packages. Return the runtime's complaints of missing ones."""
     onnxruntime.set_default_logger_severity(_ERRORS_ONLY)
     with redirect_stdout(io.StringIO()) as complaints:
         onnxruntime.preload_dlls()
-    return " ".join(it for it in complaints.getvalue().splitlines() if it.startswith("Failed"))
+    lines = complaints.getvalue().splitlines()
+    return " ".join(line for line in lines if line.startswith("Failed"))
 
 
 def install_error(gpu: Gpu, failure: str, complaints: str) -> CudaInstallError | None:
-    """What the installation lacks, if that is the cause of the runtime's `failure`.
+    """An error that names what the installation lacks, if that caused the runtime's `failure`.
 
-    `complaints`, from `load_libraries`, prove nothing: they also name libraries that no model uses.
+    The `complaints` of `load_libraries` are only quoted, as they also name libraries no model uses.
     """
-    # Before a V100's convolutions fail, a newer cuDNN gives no sign that it has dropped them.
+    # A cuDNN that has dropped the V100 shows it only by failing in a convolution.
     dropped = (
-        gpu.capability < _OLDEST_GPU[13]
+        gpu.capability < OLDEST_GPU[13]
         and "CUDNN" in failure
         and cudnn_version() >= _FIRST_CUDNN_WITHOUT_V100
     )
+    cause: str
     if _LIBRARY_MISSING.search(failure):
         cause = f"lacks a library of CUDA or cuDNN. Run {_install_line(gpu)}."
     elif dropped or _KERNEL_MISSING.search(failure):
-        cause = f"has no kernels in this ONNX Runtime or cuDNN. Run {_install_line(gpu)}."
+        # The wheel that has just failed is no cure, whatever was known of it.
+        line = _install_line(gpu, ruled_out=None if dropped else runtime_version())
+        cure = f"Run {line}" if line else Message("Use {device:cpu}")
+        cause = Message("has no kernels in this ONNX Runtime or cuDNN. {}.", cure)
     else:
         return None
-    return CudaInstallError(
-        f"cuda:{gpu.number} ({gpu.name}) {cause}\n{failure} {complaints}".strip()
-    )
+    details = f"{failure} {complaints}".strip()
+    return CudaInstallError(Message("cuda:{} ({}) {}\n{}", gpu.number, gpu.name, cause, details))
 
 
-def _install_line(gpu: Gpu) -> str:
-    if gpu.driver_cuda[0] < 13 or gpu.capability < _OLDEST_GPU[13]:
-        return _FOR_CUDA_12
-    if gpu.capability == (10, 0):
-        return _FOR_B200
-    return (
-        "`pip uninstall -y onnxruntime onnxruntime-gpu nvidia-cudnn-cu12 nvidia-cudnn-cu13 && "
-        "pip install 'onnxruntime-gpu[cuda,cudnn]'`"
-    )
+def _may_have_kernels(version: tuple[int, ...], gpu: Gpu) -> bool:
+    """False if that version's wheel is known to lack the GPU."""
+    firsts = [first for first in _KERNELS if first <= version <= _NEWEST_READ]
+    return not firsts or has_kernels(_KERNELS[max(firsts)], gpu.capability)
+
+
+def _install_line(gpu: Gpu, ruled_out: tuple[int, ...] | None = None) -> str | None:
+    """The command for the newest wheel with this GPU's kernels, other than `ruled_out`."""
+    for version in (_NEWEST_READ, (1, 28)):
+        is_left = ruled_out is None or version < ruled_out
+        if is_left and gpu.driver_cuda[0] >= 13 and _may_have_kernels(version, gpu):
+            return (
+                "`pip uninstall -y onnxruntime onnxruntime-gpu nvidia-cudnn-cu12 nvidia-cudnn-cu13 "
+                f"&& pip install 'onnxruntime-gpu[cuda,cudnn]=={version[0]}.{version[1]}.0'`"
+            )
+    return None if ruled_out == (1, 26) else cuda_12_cure(gpu.capability)
 
 
 def cudnn_version() -> int:
-    """As cuDNN numbers itself, such as 91002 for 9.10.2; 0 if it is not there."""
+    """cuDNN's version number, such as 91002 for 9.10.2, or 0 if it is not installed."""
     try:
         return int(ctypes.CDLL("libcudnn.so.9").cudnnGetVersion())
     except OSError:
@@ -121,7 +131,7 @@ def cudnn_version() -> int:
 
 
 def tensorrt_version() -> int | None:
-    """Load TensorRT 10, which ONNX Runtime's wheels are linked to, if it is installed."""
+    """Load TensorRT 10, to which ONNX Runtime is linked. Return its version, or None if absent."""
     with suppress(ImportError):
         import_module("tensorrt_libs")  # pip's package, which loads its libraries.
     try:

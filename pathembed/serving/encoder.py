@@ -1,13 +1,13 @@
-"""The one interface to a model, wherever it runs."""
+"""The interface to a model, wherever it runs, and the checks on its tiles and vectors."""
 
 from typing import Protocol
 
 import numpy as np
 
-from pathembed.arrays import Pixels, Vectors
-from pathembed.errors import ModelError, ParityError, UsageError
-from pathembed.repository.description import ModelDescription
-from pathembed.repository.parity import row_cosines
+from pathembed.errors import Message, ModelError, ParityError, UsageError
+from pathembed.export.repository.description import ModelDescription
+from pathembed.export.repository.parity import row_cosines
+from pathembed.support.arrays import Pixels, Vectors
 
 LOWEST_COSINE = 0.995
 
@@ -36,8 +36,8 @@ class Encoder(Protocol):
     def close(self) -> None: ...
 
 
-def checked_tiles(tiles: Pixels, description: ModelDescription) -> Pixels:
-    """The tiles as one block of memory, if they fit the model."""
+def validate_tiles(tiles: Pixels, description: ModelDescription) -> Pixels:
+    """Refuse tiles that do not fit the model, and return them as one block of memory."""
     tiles = np.ascontiguousarray(tiles)
     size = description.input_px
     if tiles.dtype != np.uint8 or tiles.shape[1:] != (size, size, 3):
@@ -48,8 +48,8 @@ def checked_tiles(tiles: Pixels, description: ModelDescription) -> Pixels:
     return tiles
 
 
-def joined_vectors(parts: list[Vectors], count: int, description: ModelDescription) -> Vectors:
-    """The parts as one array, if they are one finite vector for each of `count` tiles."""
+def join_vectors(parts: list[Vectors], count: int, description: ModelDescription) -> Vectors:
+    """Join the parts, and refuse anything but one finite vector for each of `count` tiles."""
     vectors = np.concatenate(parts) if parts else np.empty((0, description.dim), np.float32)
     if vectors.shape != (count, description.dim):
         raise ModelError(
@@ -57,10 +57,8 @@ def joined_vectors(parts: list[Vectors], count: int, description: ModelDescripti
             f"description says {description.dim} values each. Export the model again."
         )
     if not np.isfinite(vectors).all():
-        error = NotFiniteError(
-            f"{description.name} returned NaN or infinity. Try --precision fp32; if that fails "
-            "too, its weights are damaged."
-        )
+        advice = Message("Try {precision:fp32}; if that fails too, its weights are damaged.")
+        error = NotFiniteError(Message("{} returned NaN or infinity. {}", description.name, advice))
         error.vectors = vectors
         raise error
     return vectors
@@ -76,7 +74,8 @@ def require_parity(
     except NotFiniteError as error:
         raise ParityError(f"{what} ({encoder.device}) overflows on a check tile.") from error
     if lowest < required:
-        raise ParityError(
+        fault = (
             f"{what} ({encoder.device}) has a cosine of {lowest:.4f} to the exact vector of a "
-            f"check tile, under the {required} required. --device cpu --precision fp32 is exact."
+            f"check tile, under the {required} required"
         )
+        raise ParityError(Message("{}. {device:cpu} {precision:fp32} is exact.", fault))

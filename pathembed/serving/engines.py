@@ -12,17 +12,23 @@ from typing import Any
 
 import numpy as np
 
-from pathembed.arrays import Pixels, Vectors
-from pathembed.errors import OUT_OF_MEMORY, DeviceError, ModelError, UsageError, is_out_of_memory
-from pathembed.processes import usable_cores
-from pathembed.repository.entry import Entry, ModelDescription
-from pathembed.repository.sessions import open_session, run_session
-from pathembed.serving.encoder import checked_tiles, joined_vectors
+from pathembed.errors import (
+    DeviceError,
+    Message,
+    ModelError,
+    UsageError,
+)
+from pathembed.export.repository.description import ModelDescription
+from pathembed.export.repository.entry import Entry
+from pathembed.export.repository.sessions import cause_of, open_session, run_session
+from pathembed.serving.encoder import join_vectors, validate_tiles
+from pathembed.support.arrays import Pixels, Vectors
+from pathembed.support.processes import usable_cores
 
 # Independent one-thread runs beat one run on all cores, but each holds its own activations.
 _MOST_STREAMS = 16
 _SMALLEST_BATCH = 16
-# bf16 is fast enough to wait for its weights, which two tiles fetch only once.
+# bf16 is limited by reading the weights, and two tiles in one step read them only once.
 _OPENVINO_STEPS = {"fp32": 1, "bf16": 2}
 
 
@@ -51,13 +57,13 @@ class CpuEncoder:
         self._streams = ThreadPoolExecutor(engine.streams, "encoder")
 
     def encode(self, tiles: Pixels) -> Vectors:
-        tiles = checked_tiles(tiles, self.description)
+        tiles = validate_tiles(tiles, self.description)
         if self._engine is None:
             raise UsageError("This encoder is closed.")
         step = self._engine.step
         batches = (tiles[start : start + step] for start in range(0, len(tiles), step))
         parts = self._streams.map(self._engine.run, batches)
-        return joined_vectors(list(parts), len(tiles), self.description)
+        return join_vectors(list(parts), len(tiles), self.description)
 
     def close(self) -> None:
         self._engine = None
@@ -71,10 +77,6 @@ def onnxruntime_cpu(entry: Entry) -> Engine:
     session = open_session(entry.onnx_path, threads=cores - streams + 1)
     precision = entry.description.precision
     return Engine(partial(run_session, session), "onnxruntime", "cpu", precision, 1, streams)
-
-
-def _cause(error: Exception) -> str:
-    return OUT_OF_MEMORY if is_out_of_memory(error) else str(error)
 
 
 def has_openvino() -> bool:
@@ -100,9 +102,11 @@ def has_bf16() -> bool:
 
 
 def openvino_cpu(graph: Path, description: ModelDescription, precision: str) -> Engine:
-    core = openvino_core()
+    core, name = openvino_core(), description.name
     if precision == "bf16" and not has_bf16():
-        raise DeviceError("This processor has no bf16 instructions. Use --precision fp32 or int8.")
+        raise DeviceError(
+            Message("This processor has no bf16 instructions. Use {precision:fp32} or int8.")
+        )
     cores = usable_cores()
     streams, step = min(cores, _MOST_STREAMS), _OPENVINO_STEPS[precision]
     shape = [step, description.input_px, description.input_px, 3]
@@ -118,7 +122,7 @@ def openvino_cpu(graph: Path, description: ModelDescription, precision: str) -> 
         model.reshape(shape)  # Fixed shapes get faster kernels.
         compiled = core.compile_model(model, "CPU", settings)
     except (RuntimeError, MemoryError) as error:
-        raise DeviceError(f"OpenVINO cannot load {description.name}. {_cause(error)}") from error
+        raise DeviceError(Message("OpenVINO cannot load {}. {}", name, cause_of(error))) from error
     per_thread = threading.local()
 
     def run(tiles: Pixels) -> Vectors:
@@ -128,7 +132,7 @@ def openvino_cpu(graph: Path, description: ModelDescription, precision: str) -> 
             padded = tiles if len(tiles) == step else np.resize(tiles, shape)
             vectors: Vectors = per_thread.request.infer(padded)[0]
         except (RuntimeError, MemoryError) as error:
-            raise ModelError(f"OpenVINO failed on {description.name}. {_cause(error)}") from error
+            raise ModelError(Message("OpenVINO failed on {}. {}", name, cause_of(error))) from error
         return vectors[: len(tiles)]
 
     # Two threads in OpenVINO's very first call can deadlock: one holds the GIL while it waits for

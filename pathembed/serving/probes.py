@@ -1,4 +1,4 @@
-"""Which runtimes and devices work on this machine, found by running a small graph on each."""
+"""Find which runtimes and devices work on this machine, by running a small graph on each."""
 
 import shutil
 import tempfile
@@ -11,12 +11,18 @@ from pathlib import Path
 import numpy as np
 
 from pathembed.errors import ParityError, PathembedError
-from pathembed.repository import description as contract
-from pathembed.repository.entry import Entry, ModelDescription, record_checksums
-from pathembed.repository.parity import row_cosines, tissue_like_tiles
-from pathembed.serving import triton_install
+from pathembed.export.repository.description import (
+    INPUT_NAME,
+    IR_VERSION,
+    OPSET,
+    OUTPUT_NAME,
+    ModelDescription,
+)
+from pathembed.export.repository.entry import Entry, record_checksums
+from pathembed.export.repository.parity import row_cosines, tissue_like_tiles
 from pathembed.serving.devices import gpu_count
 from pathembed.serving.encoder import LOWEST_COSINE
+from pathembed.serving.triton_server import install as triton_install
 
 _SIZE_PX = 16
 _DIM = 8
@@ -32,9 +38,9 @@ class Probe:
 
 
 def probe_runtimes() -> list[Probe]:
-    """ONNX Runtime on the CPU, the only one needed; then OpenVINO, each GPU and Triton."""
+    """Try ONNX Runtime on the CPU, which is all that is needed, then OpenVINO, GPUs and Triton."""
     with tempfile.TemporaryDirectory() as folder:
-        run = partial(_run, _write_entry(Path(folder)))
+        run = partial(_run_graph, _write_probe_entry(Path(folder)))
         return [
             _probe("onnxruntime cpu fp32", partial(run, "cpu", "fp32")),
             _probe("openvino cpu bf16", partial(run, "cpu", "bf16")),
@@ -50,13 +56,13 @@ def _probe(name: str, attempt: Callable[[], str]) -> Probe:
     try:
         return Probe(name, True, attempt())
     except PathembedError as error:
-        return Probe(name, False, str(error))
+        return Probe(name, False, error.message)
     except (ImportError, AttributeError) as error:
         advice = "Uninstall onnxruntime and onnxruntime-gpu, then install just one of them."
         return Probe(name, False, f"{error}. {advice}")
 
 
-def _run(entry: Entry, device: str, precision: str) -> str:
+def _run_graph(entry: Entry, device: str, precision: str) -> str:
     # Imported here, so that a broken installation is a finding and not a crash.
     from pathembed.serving.local import open_local
 
@@ -79,25 +85,18 @@ def _find_triton() -> str:
     return f"`pathembed serve` will install {triton_install.WHEEL} (55 MB) when first run."
 
 
-def _write_entry(folder: Path) -> Entry:
+def _write_probe_entry(folder: Path) -> Entry:
     import onnx
-    from onnx import TensorProto, helper
 
-    tiles, embedding = contract.INPUT_NAME, contract.OUTPUT_NAME
-    graph = helper.make_graph(
-        [
-            helper.make_node("Cast", [tiles], ["floats"], "cast", to=TensorProto.FLOAT),
-            helper.make_node("Transpose", ["floats"], ["planes"], "transpose", perm=[0, 3, 1, 2]),
-            helper.make_node("Conv", ["planes", "kernel"], ["filtered"], "convolve"),
-            helper.make_node("Flatten", ["filtered"], [embedding], "flatten"),
-        ],
-        "probe",
-        [helper.make_tensor_value_info(tiles, TensorProto.UINT8, ["N", _SIZE_PX, _SIZE_PX, 3])],
-        [helper.make_tensor_value_info(embedding, TensorProto.FLOAT, ["N", _DIM])],
-        [onnx.numpy_helper.from_array(_KERNEL, "kernel")],
-    )
-    opsets = [helper.make_opsetid("", contract.OPSET)]
-    model = helper.make_model(graph, ir_version=contract.IR_VERSION, opset_imports=opsets)
+    model = onnx.parser.parse_model(f"""
+    <ir_version: {IR_VERSION}, opset_import: ["" : {OPSET}]>
+    probe (uint8[N, {_SIZE_PX}, {_SIZE_PX}, 3] {INPUT_NAME}) => (float[N, {_DIM}] {OUTPUT_NAME}) {{
+        floats = Cast<to = {onnx.TensorProto.FLOAT}>({INPUT_NAME})
+        planes = Transpose<perm = [0, 3, 1, 2]>(floats)
+        filtered = Conv(planes, kernel)
+        {OUTPUT_NAME} = Flatten(filtered)
+    }}""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(_KERNEL, "kernel"))
     description = ModelDescription(
         name="probe",
         source="",

@@ -1,14 +1,16 @@
-"""Encode on a Triton server, through its restarts, and never with another model."""
+"""Encode on a Triton server. The client survives restarts, and refuses any other model."""
 
 import logging
 import math
+import mmap
 import os
 import queue
 import re
 import ssl
 import threading
 import time
-from contextlib import suppress
+import uuid
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,11 +19,10 @@ import numpy as np
 from tritonclient import grpc as triton
 from tritonclient.utils import InferenceServerException
 
-from pathembed.arrays import Pixels, Vectors
-from pathembed.errors import ModelError, ParityError, RecipeError, ServerError, UsageError
-from pathembed.repository.description import INPUT_NAME, OUTPUT_NAME, ModelDescription
-from pathembed.repository.parity import tissue_like_tiles
-from pathembed.repository.triton_config import (
+from pathembed.errors import Message, ModelError, ParityError, RecipeError, ServerError, UsageError
+from pathembed.export.repository.description import INPUT_NAME, OUTPUT_NAME, ModelDescription
+from pathembed.export.repository.parity import tissue_like_tiles
+from pathembed.export.repository.triton_config import (
     CHECK_PARAMETER,
     PRECISION_PARAMETER,
     check_vectors,
@@ -32,13 +33,14 @@ from pathembed.serving.encoder import (
     LOWEST_COSINE,
     Encoder,
     NotFiniteError,
-    checked_tiles,
-    joined_vectors,
+    join_vectors,
     require_parity,
+    validate_tiles,
 )
-from pathembed.serving.shared_memory import SharedMemory, register_region, release_regions
+from pathembed.support.arrays import Pixels, Vectors
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
+
 
 TIMEOUT_VARIABLE = "PATHEMBED_TRITON_TIMEOUT"
 _DEFAULT_TIMEOUT_S = 60.0
@@ -52,7 +54,7 @@ _MOST_IN_FLIGHT = 32
 # A transformer's int8 ranges, and so its vectors, shift with the requests that share its batch.
 _LOWEST_INT8_COSINE = 0.95
 _INT8_REMEDY = "Triton's native backend needs a CPU with VNNI for int8. Serve the original model."
-_REMEDY = "Serve it in a higher --precision, or export it again without --tensorrt."
+_REMEDY = Message("Serve it in a higher {precision}, or export it again without {tensorrt}.")
 _CHANNEL_OPTIONS = [
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", -1),
@@ -70,13 +72,15 @@ CERT_VARIABLE = "PATHEMBED_TRITON_CERT"
 KEY_VARIABLE = "PATHEMBED_TRITON_KEY"
 HEADER_VARIABLE = "PATHEMBED_TRITON_HEADER"
 _HEADER_PREFIX = "triton-grpc-protocol-"
+_SHARED_FOLDER = Path("/dev/shm")
+_REGION_NAME = re.compile(r"pathembed_client_([0-9]{1,9})_[0-9a-f]{32}")
+_RELEASE_TIMEOUT_S = 1
 
 
-def tls_files() -> dict[str, str | None]:
+def _tls_files() -> dict[str, str | None]:
     """`tritonclient`'s arguments for TLS: the authority to trust, and this client's own pair."""
-    ca, cert, key = (
-        os.environ.get(it) or None for it in (CA_VARIABLE, CERT_VARIABLE, KEY_VARIABLE)
-    )
+    variables = (CA_VARIABLE, CERT_VARIABLE, KEY_VARIABLE)
+    ca, cert, key = (os.environ.get(name) or None for name in variables)
     if bool(cert) != bool(key):
         raise UsageError(f"{CERT_VARIABLE} and {KEY_VARIABLE} go together.")
     # gRPC reports a bad file only as a server that does not answer.
@@ -92,8 +96,8 @@ def tls_files() -> dict[str, str | None]:
     return {"root_certificates": ca, "certificate_chain": cert, "private_key": key}
 
 
-def restricted_header() -> dict[str, str]:
-    """`KEY=VALUE`, as in the server's `--grpc-restricted-protocol=GROUPS:KEY=VALUE`."""
+def _restricted_header() -> dict[str, str]:
+    """The header for a server that runs with `--grpc-restricted-protocol=GROUPS:KEY=VALUE`."""
     text = os.environ.get(HEADER_VARIABLE)
     if not text:
         return {}
@@ -123,7 +127,7 @@ class _Headers(triton.InferenceServerClientPlugin):  # type: ignore[misc]
 
 def connect(address: str, *, tls: bool = False) -> Any:
     """A thread-safe `tritonclient` client. It reaches the server only when first called."""
-    headers, files = restricted_header(), tls_files() if tls else {}
+    headers, files = _restricted_header(), _tls_files() if tls else {}
     client = triton.InferenceServerClient(address, ssl=tls, channel_args=_CHANNEL_OPTIONS, **files)
     client.register_plugin(_Headers(headers))
     return client
@@ -149,17 +153,51 @@ def served_model(client: Any, name: str, timeout_s: float) -> ServedModel:
     return ServedModel(description, config.max_batch_size, gpu_instances, precision, check)
 
 
-def status_of(error: InferenceServerException) -> str:
+def _status_of(error: InferenceServerException) -> str:
     return str(error.status()).removeprefix("StatusCode.")
 
 
-def lost_contact(error: InferenceServerException) -> bool:
-    """Whether the server is down or silent. A restricted one also says UNAVAILABLE, for good."""
-    return status_of(error) in _LOST_CONTACT and not is_restricted(error)
+def _lost_contact(error: InferenceServerException) -> bool:
+    """Whether the server is down or silent. A restricted one says UNAVAILABLE too."""
+    return _status_of(error) in _LOST_CONTACT and not _is_restricted(error)
 
 
-def is_restricted(error: InferenceServerException) -> bool:
+def _is_restricted(error: InferenceServerException) -> bool:
     return "restricted" in error.message()
+
+
+@dataclass(frozen=True)
+class _SharedMemory:
+    name: str
+    memory: mmap.mmap
+
+
+def _register_region(client: Any, size: int, timeout_s: float) -> _SharedMemory:
+    """Share new memory with the server. Its file is deleted at once, so a kill leaves none."""
+    path = _SHARED_FOLDER / f"pathembed_client_{os.getpid()}_{uuid.uuid4().hex}"
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+    try:
+        # Without this, a full /dev/shm would kill the process at its first write.
+        os.posix_fallocate(descriptor, 0, size)
+        memory = mmap.mmap(descriptor, size)
+        client.register_system_shared_memory(
+            path.name, f"/{path.name}", size, client_timeout=timeout_s
+        )
+    finally:
+        os.close(descriptor)
+        path.unlink()
+    return _SharedMemory(path.name, memory)
+
+
+def _release_regions(client: Any, names: set[str]) -> None:
+    """Free these regions on the server, and any whose client has died. Never fails."""
+    with suppress(InferenceServerException):
+        status = client.get_system_shared_memory_status(client_timeout=_RELEASE_TIMEOUT_S)
+        for name in status.regions:
+            owner = _REGION_NAME.fullmatch(name)
+            if name in names or (owner and not Path("/proc", owner[1]).exists()):
+                with suppress(InferenceServerException):
+                    client.unregister_system_shared_memory(name, client_timeout=_RELEASE_TIMEOUT_S)
 
 
 class TritonEncoder:
@@ -192,36 +230,35 @@ class TritonEncoder:
         self._warned_at = -math.inf
         self._region_names: set[str] = set()
         # One slot for each request in flight, holding the region that it used last.
-        self._slots: queue.LifoQueue[SharedMemory | None] = queue.LifoQueue()
+        self._slots: queue.LifoQueue[_SharedMemory | None] = queue.LifoQueue()
         for _ in range(self.concurrency):
             self._slots.put(None)
 
     def encode(self, tiles: Pixels) -> Vectors:
-        tiles = checked_tiles(tiles, self.description)
+        tiles = validate_tiles(tiles, self.description)
         step = self.batch_size
-        parts = [self._retrying(tiles[at : at + step]) for at in range(0, len(tiles), step)]
+        batches = (tiles[start : start + step] for start in range(0, len(tiles), step))
+        parts = list(map(self._encode_with_retries, batches))
         try:
-            return joined_vectors(parts, len(tiles), self.description)
+            return join_vectors(parts, len(tiles), self.description)
         except NotFiniteError as error:
             if self.precision != "fp16":
                 raise
-            raise ModelError(
-                f"Some tiles overflow fp16 in {self._name} on Triton at {self.device}. {_REMEDY} "
-                "Finished slides are kept."
-            ) from error
+            fault = f"Some tiles overflow fp16 in {self._name} on Triton at {self.device}"
+            raise ModelError(Message("{}. {} Finished slides are kept.", fault, _REMEDY)) from error
 
     def close(self) -> None:
-        """Also ends the calls that other threads are waiting on."""
+        """Close the connection, which also ends the calls that other threads are waiting on."""
         self._closed.set()
         self._client.close()
         names, self._region_names = self._region_names, set()
         if names:
             with connect(self.device, tls=self._tls) as client:
-                release_regions(client, names)
+                _release_regions(client, names)
 
-    def _retrying(self, tiles: Pixels) -> Vectors:
+    def _encode_with_retries(self, tiles: Pixels) -> Vectors:
         give_up_at = math.inf
-        # Only a quick question tells a silent server from one that is busy with our tiles.
+        # Only a quick request for its config tells a silent server from a busy one.
         impatient = self._patience_s < self._timeout_s
         while not self._closed.is_set():
             try:
@@ -232,11 +269,11 @@ class TritonEncoder:
             except InferenceServerException as error:
                 now, first_failure = time.monotonic(), give_up_at == math.inf
                 give_up_at = min(give_up_at, now + self._patience_s)
-                if is_restricted(error):
+                if _is_restricted(error):
                     raise ServerError(_needs_header(self.device, error)) from error
                 # Any error gets one retry: after a restart, the server has lost our regions.
-                passing = lost_contact(error) or status_of(error) == "NOT_FOUND"
-                if not (passing or first_failure):
+                transient = _lost_contact(error) or _status_of(error) == "NOT_FOUND"
+                if not (transient or first_failure):
                     raise ServerError(f"Triton at {self.device} failed: {error}") from error
                 if now >= give_up_at:
                     slow = "" if impatient else f"; if it is only slow, raise {TIMEOUT_VARIABLE}"
@@ -246,7 +283,7 @@ class TritonEncoder:
                     ) from error
                 if not self._closed.is_set() and now - self._warned_at > self._timeout_s:
                     self._warned_at = now
-                    logger.warning("Retrying Triton at %s. %s", self.device, error)
+                    log.warning("Retrying Triton at %s. %s", self.device, error)
                 self._closed.wait(_RETRY_PAUSE_S)
         raise ServerError(f"The connection to Triton at {self.device} was closed.")
 
@@ -261,7 +298,7 @@ class TritonEncoder:
         finally:
             # After a failure the server may still write to the region, so it is not used again.
             self._slots.put(reusable)
-        # gRPC reconnects unasked, so a restart between two requests would otherwise go unseen.
+        # gRPC reconnects by itself, so a restart between two requests would otherwise go unseen.
         self._check_model(self._timeout_s)
         return vectors
 
@@ -269,24 +306,24 @@ class TritonEncoder:
         model = served_model(self._client, self._name, deadline_s)
         _require_fingerprint(model, self.description.fingerprint, self.device)
 
-    def _new_region(self) -> SharedMemory | None:
+    def _new_region(self) -> _SharedMemory | None:
         if not self.shared_memory:
             return None
         model = self.description
         size = self.batch_size * (4 * model.dim + 3 * model.input_px**2)
         try:
-            region = register_region(self._client, size, self._timeout_s)
+            region = _register_region(self._client, size, self._timeout_s)
         except (OSError, InferenceServerException) as error:
-            if isinstance(error, InferenceServerException) and lost_contact(error):
+            if isinstance(error, InferenceServerException) and _lost_contact(error):
                 raise
             # A container or a tunnel looks local too, and newer servers may forbid it.
-            logger.debug("Sending tiles over gRPC, as shared memory was refused: %s", error)
+            log.debug("Sending tiles over gRPC, as shared memory was refused: %s", error)
             self.shared_memory = False
             return None
         self._region_names.add(region.name)
         return region
 
-    def _infer_shared(self, tiles: Pixels, region: SharedMemory) -> Vectors:
+    def _infer_shared(self, tiles: Pixels, region: _SharedMemory) -> Vectors:
         """The region holds the vectors first, where they are aligned, and then the tiles."""
         vectors = np.frombuffer(region.memory, np.float32, len(tiles) * self.description.dim)
         np.frombuffer(region.memory, np.uint8, tiles.size, vectors.nbytes)[:] = tiles.ravel()
@@ -338,22 +375,25 @@ def open_triton(
     encoder = TritonEncoder(
         address, name, model, timeout_s, shared_memory and local, tls, patience_s
     )
-    if model.check is not None:
-        tiles = tissue_like_tiles(len(model.check), model.description.input_px)
-        int8 = model.precision == "int8"
-        try:
-            require_parity(
-                encoder, tiles, model.check, _LOWEST_INT8_COSINE if int8 else LOWEST_COSINE
-            )
-        except BaseException as error:
-            encoder.close()
-            if isinstance(error, ModelError):
-                raise ParityError(
-                    f"Triton at {address} runs {name} in {model.precision}, which spoils its "
-                    f"vectors. {_INT8_REMEDY if int8 else _REMEDY} {error}"
-                ) from error
-            raise
+    with ExitStack() as on_failure:
+        on_failure.callback(encoder.close)
+        if model.check is not None:
+            _require_served_parity(encoder, name, model.check)
+        on_failure.pop_all()
     return encoder
+
+
+def _require_served_parity(encoder: TritonEncoder, name: str, check: Vectors) -> None:
+    tiles = tissue_like_tiles(len(check), encoder.description.input_px)
+    int8 = encoder.precision == "int8"
+    try:
+        require_parity(encoder, tiles, check, _LOWEST_INT8_COSINE if int8 else LOWEST_COSINE)
+    except ModelError as error:
+        cause = f"Triton at {encoder.device} runs {name} in {encoder.precision}"
+        remedy = _INT8_REMEDY if int8 else _REMEDY
+        raise ParityError(
+            Message("{}, which spoils its vectors. {} {}", cause, remedy, error)
+        ) from error
 
 
 def _default_timeout_s() -> float:
@@ -377,18 +417,32 @@ def _needs_header(address: str, error: InferenceServerException) -> str:
     return f"Triton at {address} is restricted. Set {HEADER_VARIABLE} to its KEY=VALUE. {error}"
 
 
+def only_served_model(url: str) -> str | None:
+    """The name of a server's model, if it says that it has just one."""
+    with connect(grpc_address(url), tls=wants_tls(url)) as client:
+        try:
+            names = _ready_models(client)
+        except InferenceServerException:
+            return None  # Opening the model will name the cause.
+    return names[0] if len(names) == 1 else None
+
+
+def _ready_models(client: Any) -> list[str]:
+    index = client.get_model_repository_index(client_timeout=_FIRST_CONTACT_S)
+    return sorted({model.name for model in index.models if model.state == "READY"})
+
+
 def _why_not_served(
     client: Any, address: str, name: str, error: InferenceServerException, tls: bool
 ) -> str:
-    if is_restricted(error):
+    if _is_restricted(error):
         return _needs_header(address, error)
-    if status_of(error) != "DEADLINE_EXCEEDED":
+    if _status_of(error) != "DEADLINE_EXCEEDED":
         with suppress(InferenceServerException):
-            index = client.get_model_repository_index(client_timeout=_FIRST_CONTACT_S)
-            ready = ", ".join(sorted({m.name for m in index.models if m.state == "READY"}))
-            return (
-                f"Triton at {address} does not serve {name}. It serves: {ready or 'nothing'}. "
-                f"Choose one with --encoder, or start it with `pathembed serve {name}`."
+            ready = ", ".join(_ready_models(client))
+            fault = f"Triton at {address} does not serve {name}. It serves: {ready or 'nothing'}"
+            return Message(
+                "{}. Choose one with {encoder}, or start it with `pathembed serve {}`.", fault, name
             )
     hint = "If it uses TLS, write grpcs:// before the address."
     if tls:

@@ -1,23 +1,40 @@
 """Finding the slides and patches among files and folders, and naming them."""
 
-import logging
 import os
 import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from pathembed.errors import Failure, SlideError
-from pathembed.files import is_dead_link
-from pathembed.slides import dicom, formats
-from pathembed.slides.failures import decoding
-from pathembed.slides.formats import strip_slide_extension
-from pathembed.slides.parts import companions, data_files, ome_files, zarr_sample
+from pathembed.slides.failures import PATCH_SIDE_PX, decoding
+from pathembed.slides.formats import (
+    Series,
+    companions,
+    data_files,
+    group_series,
+    is_dicom,
+    is_tiff,
+    is_zarr,
+    ome_files,
+    refuse_unsupported,
+    series_at,
+    zarr_sample,
+)
+from pathembed.support.file_names import (
+    IMAGE_SUFFIXES,
+    KNOWN_SUFFIXES,
+    SLIDE_SUFFIXES,
+    strip_slide_extension,
+)
+from pathembed.support.files import is_dead_link, sampled_digest
+from pathembed.support.text import warn_about
 
-logger = logging.getLogger(__name__)
-
+SHARED_NAMES = "files share a name with another, so their paths are their ids"
 _UNDECODABLE = re.compile(r"[\udc80-\udcff]")
+Kind = Literal["slide", "patch"]
 
 
 @dataclass(frozen=True)
@@ -26,7 +43,7 @@ class Source:
 
     id: str
     path: Path
-    kind: formats.Kind
+    kind: Kind
     parts: tuple[Path, ...] = ()
     mpp: float | None = None
 
@@ -58,11 +75,11 @@ def source_at(path: Path, *, as_slide: bool = False) -> Source:
     """The slide or patch at one path: a file, or a DICOM series' folder or member."""
     with decoding(path):
         path.stat()
-    formats.refuse_unsupported(path)
-    if formats.is_zarr(path):
+    refuse_unsupported(path)
+    if is_zarr(path):
         return _zarr_source(path)
-    if path.is_dir() or dicom.is_dicom(path):
-        return _series_source(dicom.series_at(path))
+    if path.is_dir() or is_dicom(path):
+        return _series_source(series_at(path))
     return _file_source(path, as_slide)
 
 
@@ -82,19 +99,21 @@ class _Walk:
             else:
                 self._keep(source_at(path, as_slide=self._as_slides), path.parent)
         except SlideError as error:
-            self.unreadable.append(Failure(path, str(error)))
+            self.unreadable.append(Failure(path, error.message))
 
     def _walk(self, folder: Path, root: Path) -> None:
-        formats.refuse_unsupported(folder)
+        refuse_unsupported(folder)
         with decoding(folder):
-            if formats.is_zarr(folder):
+            if is_zarr(folder):
                 return self._keep(_zarr_source(folder), root)
         if (real := folder.resolve()) in self._visited:
             return
         self._visited.add(real)
         with decoding(folder), os.scandir(folder) as listing:
-            entries = {it.name: it.is_dir() for it in listing if not it.name.startswith(".")}
-        if "catalogue.sqlite" in entries:
+            entries = {
+                entry.name: entry.is_dir() for entry in listing if not entry.name.startswith(".")
+            }
+        if "catalogue.sqlite" in entries:  # The pictures of a collection are not inputs.
             return
         if "run.json" in entries:
             entries.pop("curves.png", None)  # A training run may lie among its own inputs.
@@ -106,14 +125,14 @@ class _Walk:
                 if entries[name]:
                     self._walk(path, root)
                 elif _may_be_image_or_folder(path) and is_dead_link(path):
-                    source_at(path)  # Says where it points.
-                elif dicom.is_dicom(path):
+                    source_at(path)  # This raises an error that says where the link points.
+                elif is_dicom(path):
                     dicom_files.append(path)
-                elif path.suffix.lower() in formats.KNOWN_SUFFIXES:
+                elif path.suffix.lower() in KNOWN_SUFFIXES:
                     self._keep(_file_source(path, self._as_slides), root)
             except SlideError as error:
-                self.unreadable.append(Failure(path, str(error)))
-        all_series, strays = dicom.group_series(dicom_files)
+                self.unreadable.append(Failure(path, error.message))
+        all_series, strays = group_series(dicom_files)
         self.unreadable += strays
         for series in all_series:
             self._keep(_series_source(series), root)
@@ -123,19 +142,18 @@ class _Walk:
             source = replace(source, id="/".join(source.path.parts[len(root.parts) :]))
         if _UNDECODABLE.search(str(source.path)):
             shown = os.fsencode(source.path).decode(errors="replace")
-            self.unreadable.append(
-                Failure(source.path, f"{shown} has a name that is not UTF-8. Rename it.")
-            )
+            reason = f"{shown} has a name that is not UTF-8. Rename it."
+            self.unreadable.append(Failure(source.path, reason))
         else:
             self.found.setdefault(source.path, (source, root))
 
 
 def _may_be_image_or_folder(path: Path) -> bool:
-    return path.suffix.lower() in formats.KNOWN_SUFFIXES or not path.suffix[1:].isalpha()
+    return path.suffix.lower() in KNOWN_SUFFIXES or not path.suffix[1:].isalpha()
 
 
 def _file_source(path: Path, as_slide: bool) -> Source:
-    kind = formats.kind_of(path)
+    kind = _kind_of(path)
     kind = "slide" if as_slide else kind
     path, *parts = ome_files(path) or (path, *data_files(path))
     name = strip_slide_extension(path.name) if kind == "slide" else path.name
@@ -146,7 +164,7 @@ def _zarr_source(folder: Path) -> Source:
     return Source(strip_slide_extension(folder.name), folder, "slide", zarr_sample(folder))
 
 
-def _series_source(series: dicom.Series) -> Source:
+def _series_source(series: Series) -> Source:
     return Source(series.name, series.files[0], "slide", series.files)
 
 
@@ -163,13 +181,7 @@ def _with_unique_ids(found: list[tuple[Source, Path]]) -> list[Source]:
             names = longer.setdefault(index, _longer_ids(*found[index]))
             if names:
                 ids[index] = names.pop(0)
-    if longer:
-        logger.warning(
-            "%d files share a name with another, so their paths are their ids: %s%s",
-            len(longer),
-            ", ".join(ids[index] for index in list(longer)[:6]),
-            ", ..." if len(longer) > 6 else "",
-        )
+    warn_about(SHARED_NAMES, [ids[index] for index in longer])
     return [
         replace(source, id=ids[index]) if index in longer else source
         for index, (source, _) in enumerate(found)
@@ -177,9 +189,9 @@ def _with_unique_ids(found: list[tuple[Source, Path]]) -> list[Source]:
 
 
 def _longer_ids(source: Source, root: Path) -> list[str]:
-    """The path under the input folder, then under each folder above that; the last is unique."""
+    """Ever longer tails of a source's path, to try as its id. The last one is unique."""
     path = source.path
-    if source.kind == "slide" and dicom.is_dicom(path):
+    if source.kind == "slide" and is_dicom(path):
         path = path.parent.with_name(source.id)
     first = min(len(root.parts), len(path.parts) - 1)
     names = []
@@ -187,3 +199,42 @@ def _longer_ids(source: Source, root: Path) -> list[str]:
         name = "/".join(path.parts[start:])
         names += [strip_slide_extension(name), name] if source.kind == "slide" else [name]
     return [*names, source.path.as_posix()]
+
+
+def _kind_of(path: Path) -> Kind:
+    """A tiled or pyramidal file, or a large image, is a slide. No pixels are decoded."""
+    refuse_unsupported(path)
+    suffix = path.suffix.lower()
+    if suffix in SLIDE_SUFFIXES:
+        return "slide"
+    with decoding(path):
+        if suffix not in IMAGE_SUFFIXES and is_tiff(path):
+            return _kind_of_tiff(path)
+    from pathembed.slides.images import open_image  # OpenCV takes a while to import.
+
+    with open_image(path) as image:
+        return "slide" if max(image.size) > PATCH_SIDE_PX else "patch"
+
+
+def _kind_of_tiff(path: Path) -> Kind:
+    from tifffile import TiffFile
+
+    with TiffFile(path) as tiff:
+        if not tiff.pages:
+            raise ValueError("the file is truncated")
+        first = tiff.pages.first
+        # Some scanners put a small untiled preview first.
+        tiled = any(page.aspage().is_tiled for page in tiff.pages[:4])
+        large = max(first.imagewidth, first.imagelength) > PATCH_SIDE_PX
+        return "slide" if tiled or large or first.subifds else "patch"
+
+
+def stamp_of(source: Source) -> str:
+    """The size and time of its files, which is cheap and changes whenever they are touched."""
+    stats = [part.stat() for part in source.parts]
+    return f"{sum(stat.st_size for stat in stats)}:{max(stat.st_mtime_ns for stat in stats)}"
+
+
+def digest_of(source: Source) -> str:
+    """A hash of samples of its files, which stays the same when they are moved or touched."""
+    return sampled_digest(source.parts)

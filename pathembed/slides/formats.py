@@ -1,78 +1,44 @@
-"""What a file is, from its name and header alone."""
+"""Recognising formats, and finding all the files of one slide. No pixels are decoded here."""
 
 import io
+import os
 import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from xml.etree.ElementTree import Element
 
-from pathembed.errors import SlideError
-from pathembed.slides.failures import decoding
-from pathembed.slides.limits import PATCH_SIDE_PX
+from defusedxml import ElementTree
 
-Kind = Literal["slide", "patch"]
-
-MOSAIC_SUFFIXES = frozenset({".ndpi", ".scn", ".bif"})
-"""TIFF inside, but read as plain TIFF they give the wrong page or unstitched tiles."""
-ISYNTAX, ZARR = ".isyntax", ".zarr"
-SLIDE_SUFFIXES = MOSAIC_SUFFIXES | {
-    ISYNTAX,
-    ZARR,
-    ".svs",
-    ".mrxs",
-    ".vms",
-    ".vmu",
-    ".svslide",
-    ".czi",
-    ".avs",
-}
-TIFF_SUFFIXES = frozenset({".tif", ".tiff", ".btf", ".tf2", ".tf8", ".qptiff"})
-IMAGE_SUFFIXES = frozenset(
-    {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".heic", ".heif", ".jp2", ".gif"}
-)
-DICOM_SUFFIXES = frozenset({".dcm", ".dicom"})
-UNSUPPORTED = {
-    ".vsi": "Olympus VSI",
-    ".oir": "Olympus OIR",
-    ".i2syntax": "Philips iSyntax 2",
-    ".kfb": "KFBio",
-    ".sdpc": "Sqray SDPC",
-    ".mds": "Motic MDS",
-    ".mdsx": "Motic MDSX",
-    ".tmap": "UNIC TMAP",
-    ".nd2": "Nikon ND2",
-    ".lif": "Leica LIF",
-    ".zvi": "Zeiss ZVI",
-    ".ims": "Imaris",
-    ".ndpis": "Hamamatsu multichannel",
-}
-KNOWN_SUFFIXES = SLIDE_SUFFIXES.union(TIFF_SUFFIXES, IMAGE_SUFFIXES, DICOM_SUFFIXES, UNSUPPORTED)
+from pathembed.errors import Failure, SlideError
+from pathembed.slides.failures import HOW_TO_CONVERT, decoding
+from pathembed.support.file_names import DICOM_SUFFIXES, TIFF_SUFFIXES, UNSUPPORTED, ZARR
 
 _OME_ZARR = re.compile(rb'"(multiscales|bioformats2raw\.layout)"')
-_EXTENSION = re.compile(
-    rf"(?<=[^/])(\.ome)?({'|'.join(map(re.escape, sorted(KNOWN_SUFFIXES)))})\Z", re.IGNORECASE
-)
-
-
-def strip_slide_extension(name: str) -> str:
-    """`a.1.svs` gives `a.1` and `b.ome.tiff` gives `b`; `a.1` stays as it is."""
-    return _EXTENSION.sub("", name)
+_DICOM_WHOLE_SLIDE = "1.2.840.10008.5.1.4.1.1.77.1.6"
+_UM_PER_OME_UNIT = {"nm": 1e-3, "µm": 1, "μm": 1, "um": 1, "mm": 1e3, "cm": 1e4, "m": 1e6}
+_CHANNEL_COLOURS = {0xFF0000: "r", 0x00FF00: "g", 0x0000FF: "b"}
+_CHANNEL_NAMES = {"r": "r", "red": "r", "g": "g", "green": "g", "b": "b", "blue": "b"}
+_HAMAMATSU_PART = re.compile(rb"^\w*(?:File|Image)[(),\d]*=(.+?)\s*$", re.MULTILINE)
+_ZARR_METADATA = (".zattrs", ".zarray", "zarr.json")
+# How many entries of a Zarr folder are sampled, at each depth.
+_ZARR_SAMPLES = (8, 3, 1)
+_SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
 
 
 def refuse_unsupported(path: Path) -> None:
     """Raise for a slide format that no reader opens."""
     if name := UNSUPPORTED.get(path.suffix.lower()):
-        raise SlideError(
-            f"{path} is in the {name} format, which cannot be read. Convert it to a pyramidal "
-            "OME-TIFF, for example with QuPath or the scanner's software."
-        )
+        raise SlideError(f"{path} is in the {name} format, which cannot be read. {HOW_TO_CONVERT}")
 
 
 def is_zarr(path: Path) -> bool:
-    """Without the extension, only the metadata of an OME image tells its folder."""
+    """Whether a folder is named `.zarr`, or holds the metadata of an OME image."""
     if path.suffix.lower() == ZARR:
         return True
     described = (path / name for name in (".zattrs", "zarr.json"))
-    return any(it.is_file() and _OME_ZARR.search(it.read_bytes()) for it in described)
+    return any(file.is_file() and _OME_ZARR.search(file.read_bytes()) for file in described)
 
 
 def is_tiff(source: Path | bytes) -> bool:
@@ -81,29 +47,190 @@ def is_tiff(source: Path | bytes) -> bool:
         return file.read(4) in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 
-def kind_of(path: Path) -> Kind:
-    """A tiled or pyramidal file, or a large image, is a slide. No pixels are decoded."""
-    refuse_unsupported(path)
+@dataclass(frozen=True)
+class Series:
+    """The DICOM files of one slide. `name` is its folder's, plus its UID if it shares that."""
+
+    name: str
+    files: tuple[Path, ...]
+
+
+def is_dicom(path: Path) -> bool:
+    """Judge by the extension, or by the content if the name has none or is numbered."""
     suffix = path.suffix.lower()
-    if suffix in SLIDE_SUFFIXES:
-        return "slide"
+    if suffix in DICOM_SUFFIXES:
+        return True
+    if (suffix and not suffix[1:].isdigit()) or path.name == "DICOMDIR" or not path.is_file():
+        return False
+    with decoding(path), path.open("rb") as file:
+        return file.read(132)[128:] == b"DICM"
+
+
+def group_series(files: Iterable[Path]) -> tuple[list[Series], list[Failure]]:
+    """The series among one folder's DICOM files, and the files that belong to none, with why."""
+    members: dict[str, list[Path]] = defaultdict(list)
+    unreadable = []
+    for path in sorted(files):
+        try:
+            members[_series_uid(path)].append(path)
+        except SlideError as error:
+            unreadable.append(Failure(path, error.message))
+    series = []
+    for uid, paths in members.items():
+        folder = paths[0].parent.resolve().name
+        series.append(Series(folder if len(members) == 1 else f"{folder}_{uid}", tuple(paths)))
+    return series, unreadable
+
+
+def series_at(path: Path) -> Series:
+    """The series that a file belongs to, or the only series in a folder."""
+    folder = path if path.is_dir() else path.parent
     with decoding(path):
-        if suffix not in IMAGE_SUFFIXES and is_tiff(path):
-            return _kind_of_tiff(path)
-    from pathembed.slides.images import open_image
+        files = [file for file in folder.iterdir() if file.name[0] != "." and is_dicom(file)]
+    found, _ = group_series(files)
+    if path != folder:
+        uid = _series_uid(path)
+        found = [series for series in found if _series_uid(series.files[0]) == uid]
+    if len(found) != 1:
+        raise SlideError(
+            f"{path} holds {len(found)} DICOM slide series, not one. Name one file of the slide."
+        )
+    return found[0]
 
-    with open_image(path) as image:
-        return "slide" if max(image.size) > PATCH_SIDE_PX else "patch"
+
+def _series_uid(path: Path) -> str:
+    from pydicom import dcmread
+
+    with decoding(path):
+        tags = ["SOPClassUID", "SeriesInstanceUID"]
+        header = dcmread(path, stop_before_pixels=True, specific_tags=[*tags])
+        if header.get("SOPClassUID") != _DICOM_WHOLE_SLIDE:
+            raise SlideError(f"{path} is DICOM, but not a whole-slide image. Leave it out.")
+        return str(header.SeriesInstanceUID)
 
 
-def _kind_of_tiff(path: Path) -> Kind:
+@dataclass(frozen=True)
+class Scene:
+    """One image in an OME-TIFF's header.
+
+    `files` hold its planes, in order. `rgb` numbers the red, green and blue channels, if named.
+    """
+
+    files: tuple[Path, ...]
+    mpp_xy: tuple[float, float] | None
+    bits: int | None
+    rgb: tuple[int, ...] | None
+
+
+def read_scenes(path: Path, header: str) -> list[Scene]:
+    root = ElementTree.fromstring(header)
+    if (elsewhere := root.find("{*}BinaryOnly")) is not None:
+        raise SlideError(
+            f"{path} is part of a multi-file OME-TIFF that {elsewhere.get('MetadataFile')} "
+            "describes. Convert the set to one OME-TIFF, for example with QuPath."
+        )
+    images = root.findall("{*}Image/{*}Pixels")
+    return [_read_scene(path, pixels, root.get("UUID")) for pixels in images]
+
+
+def require_files(files: Iterable[Path], path: Path) -> None:
+    if missing := [file.name for file in files if not file.is_file()]:
+        raise SlideError(
+            f"{path} is part of a multi-file OME-TIFF, which lacks {', '.join(missing)}. "
+            "Put its files in one folder, under the names that they were given."
+        )
+
+
+def _read_scene(path: Path, pixels: Element, own_uuid: str | None) -> Scene:
+    files = []
+    for plane in sorted(pixels.findall("{*}TiffData"), key=lambda tag: int(tag.get("FirstC", 0))):
+        link = plane.find("{*}UUID")
+        name = None if link is None or link.text == own_uuid else link.get("FileName")
+        if name and Path(name).name != name:
+            raise SlideError(f"{path} is a multi-file OME-TIFF with planes in another folder.")
+        files.append(path.with_name(name) if name else path)
+    x, y = (
+        float(pixels.get(f"PhysicalSize{axis}", 0))
+        * _UM_PER_OME_UNIT.get(pixels.get(f"PhysicalSize{axis}Unit", "µm"), 0)
+        for axis in "XY"
+    )
+    colours = [
+        _CHANNEL_NAMES.get(channel.get("Name", "").lower())
+        or _CHANNEL_COLOURS.get(int(channel.get("Color", -1)) >> 8 & 0xFFFFFF)
+        for channel in pixels.findall("{*}Channel")
+    ]
+    named = all(colours.count(colour) == 1 for colour in "rgb")
+    return Scene(
+        tuple(dict.fromkeys(files)) or (path,),
+        (x, y) if x and y else None,
+        int(pixels.get("SignificantBits", 0)) or None,
+        tuple(map(colours.index, "rgb")) if named else None,
+    )
+
+
+def data_files(path: Path) -> list[Path]:
+    """The other files of a slide whose main file is only an index."""
+    suffix = path.suffix.lower()
+    if suffix == ".mrxs":
+        if not path.with_suffix("").is_dir():
+            raise SlideError(f"{path} lacks its data folder. Put '{path.stem}' beside it.")
+        return sorted(path.with_suffix("").glob("[!.]*"))
+    if suffix in (".vms", ".vmu"):
+        with decoding(path):
+            names = _HAMAMATSU_PART.findall(path.read_bytes())
+        return [part for name in names if (part := path.parent / os.fsdecode(name)).is_file()]
+    return []
+
+
+def companions(folder: Path, names: list[str]) -> set[str]:
+    """The names in a folder that are not inputs: parts of a slide, and system folders."""
+    taken = set(_SYSTEM_FOLDERS)
+    for name in names:
+        stem, _, suffix = name.rpartition(".")
+        match suffix.lower():
+            case "mrxs":
+                taken.add(stem)
+            case "vsi":
+                taken.add(f"_{stem}_")
+            case "vms" | "vmu":
+                taken.update(part.name for part in data_files(folder / name))
+    return taken
+
+
+def ome_files(path: Path) -> tuple[Path, ...]:
+    """All the files of an OME-TIFF, which may have one for each plane. Empty for other files."""
+    if path.suffix.lower() not in TIFF_SUFFIXES:
+        return ()
     from tifffile import TiffFile
 
-    with TiffFile(path) as tiff:
-        if not tiff.pages:
-            raise ValueError("the file is truncated")
-        first = tiff.pages.first
-        # Some scanners put a small untiled preview first.
-        tiled = any(page.aspage().is_tiled for page in tiff.pages[:4])
-        large = max(first.imagewidth, first.imagelength) > PATCH_SIDE_PX
-        return "slide" if tiled or large or first.subifds else "patch"
+    with decoding(path):
+        if not is_tiff(path):
+            return ()
+        with TiffFile(path) as tiff:
+            scenes = read_scenes(path, tiff.ome_metadata) if tiff.ome_metadata else []
+    own = [scene.files for scene in scenes if path in scene.files]
+    files = max(own, key=len, default=())
+    require_files(files, path)
+    return files
+
+
+def zarr_sample(folder: Path) -> tuple[Path, ...]:
+    """Enough of a Zarr image's files to recognise it: the metadata, and chunks of each level."""
+
+    def sample(path: Path, depth: int) -> list[Path]:
+        inside = sorted(path.iterdir())
+        files = [file for file in inside if file.name in _ZARR_METADATA]
+        rest = [entry for entry in inside if entry not in files and entry.name[0] != "."]
+        count = _ZARR_SAMPLES[min(depth, len(_ZARR_SAMPLES) - 1)]
+        spread = [rest[(2 * at + 1) * len(rest) // (2 * count)] for at in range(count) if rest]
+        for entry in dict.fromkeys(spread):
+            files += sample(entry, depth + 1) if entry.is_dir() else [entry]
+        return files
+
+    with decoding(folder):
+        parts = sample(folder, 0)
+    if not any(part.name in _ZARR_METADATA for part in parts):
+        raise SlideError(
+            f"{folder} lacks the files that describe a Zarr image. Copy it again, hidden files too."
+        )
+    return tuple(parts)

@@ -1,4 +1,4 @@
-"""Plain images: patches, queries and photos."""
+"""Plain images (patches, queries and photos): loading, resizing, and reading one as a slide."""
 
 import io
 import re
@@ -17,13 +17,14 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 from PIL.PngImagePlugin import PngImageFile
 
-from pathembed.arrays import Pixels
 from pathembed.errors import SlideError
-from pathembed.slides.colour import bits_in_use
-from pathembed.slides.failures import decoding
-from pathembed.slides.formats import KNOWN_SUFFIXES, is_tiff
+from pathembed.slides.colour import bits_in_use, over_white
+from pathembed.slides.failures import IMAGE_PIXELS, decoding
+from pathembed.slides.formats import is_tiff
 from pathembed.slides.geometry import Box
-from pathembed.slides.limits import IMAGE_PIXELS
+from pathembed.slides.readers.base import Level, SlideHeader
+from pathembed.support.arrays import Pixels
+from pathembed.support.file_names import KNOWN_SUFFIXES
 
 _SEVERAL_CHANNELS = re.compile(r'SizeC="[34]"|^channels=3$', re.MULTILINE)
 # Pillow knows many more, and hands some of them to other programs.
@@ -32,7 +33,7 @@ _FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "JPEG2000", "GIF", "HEIF")
 
 def load_image(source: Path | bytes) -> Pixels:
     """Decode an image to upright 8-bit RGB, with anything transparent over white."""
-    if (pixels := _unusual_tiff(source)) is not None:
+    if (pixels := _load_unusual_tiff(source)) is not None:
         return pixels
     with open_image(source) as image:
         if isinstance(image, PngImageFile) and image.tile[0].args == "RGB;16B":
@@ -43,14 +44,14 @@ def load_image(source: Path | bytes) -> Pixels:
         return as_rgb(image)
 
 
-def _unusual_tiff(source: Path | bytes) -> Pixels | None:
-    """A TIFF that Pillow would misread: of deep colour, a page for each channel, or JPEG 2000."""
-    with decoding("The image" if isinstance(source, bytes) else source), ExitStack() as stack:
+def _load_unusual_tiff(source: Path | bytes) -> Pixels | None:
+    """Read a TIFF that Pillow would misread: deep colour, a page per channel, or JPEG 2000."""
+    with decoding(_name_of(source)), ExitStack() as stack:
         if not is_tiff(source):
             return None
         from tifffile import TiffFile
 
-        from pathembed.slides.readers.tiff_reader import TiffReader  # It imports this module.
+        from pathembed.slides.readers.tiff import TiffReader
 
         if isinstance(source, bytes):
             path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "image.tif")
@@ -84,7 +85,7 @@ def as_rgb(image: Image.Image) -> Pixels:
 @contextmanager
 def open_image(source: Path | bytes) -> Iterator[Image.Image]:
     """Read an image's header only. Failures inside the block become `SlideError`."""
-    name = "The image" if isinstance(source, bytes) else source
+    name = _name_of(source)
     too_large = (
         f"{name} has more than {IMAGE_PIXELS:,} pixels, the limit for a plain image. "
         "Crop it, or save it as a tiled TIFF."
@@ -127,15 +128,6 @@ def encode_jpeg(pixels: Pixels) -> bytes:
     return bytes(simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), quality=85))
 
 
-def over_white(rgba: Pixels) -> Pixels:
-    """Flatten straight (not premultiplied) alpha."""
-    rgb: Pixels = np.asarray(cv2.cvtColor(rgba, cv2.COLOR_RGBA2RGB))
-    if cv2.extractChannel(rgba, 3).min() == 255:
-        return rgb
-    alpha = cv2.cvtColor(rgba[..., 3], cv2.COLOR_GRAY2RGB)
-    return ~np.asarray(cv2.multiply(~rgb, alpha, scale=1 / 255), dtype=np.uint8)
-
-
 def _eight_bits(grey: NDArray[np.generic]) -> Pixels:
     """Cameras put 8 to 16 bits, or 0 to 1, in a wide type: scale by the range in use."""
     values = np.nan_to_num(grey.astype(np.float32))
@@ -147,8 +139,32 @@ def _eight_bits(grey: NDArray[np.generic]) -> Pixels:
     return scaled
 
 
+def _name_of(source: Path | bytes) -> object:
+    return "The image" if isinstance(source, bytes) else source
+
+
 @cache
 def _register_formats() -> None:
     import pi_heif
 
     pi_heif.register_heif_opener()
+
+
+class ImageReader:
+    """A large JPEG or PNG as a slide of one level. Its dots per inch are not a true scale."""
+
+    def __init__(self, path: Path) -> None:
+        with open_image(path) as image:
+            self._profile: bytes | None = image.info.get("icc_profile")
+        self._pixels = load_image(path)
+        height, width = self._pixels.shape[:2]
+        self.header = SlideHeader("pillow", (Level(width, height),), best_read="tiles")
+
+    def read(self, level: int, box: Box) -> Pixels:
+        return self._pixels[box.y : box.bottom, box.x : box.right].copy()
+
+    def icc_profile(self) -> bytes | None:
+        return self._profile
+
+    def close(self) -> None:
+        self._pixels = self._pixels[:0].copy()

@@ -1,4 +1,4 @@
-"""A small picture of a whole slide: what tissue detection sees, and what users check."""
+"""A small picture of a whole slide, for detecting tissue and for judging the slide's quality."""
 
 from dataclasses import dataclass
 
@@ -7,15 +7,21 @@ import numpy as np
 import shapely
 from numpy.typing import NDArray
 
-from pathembed.arrays import Pixels
+from pathembed.slides.geometry import Box
 from pathembed.slides.images import encode_jpeg, resize
 from pathembed.slides.slide import Slide
 from pathembed.slides.tiling import TilePlan
+from pathembed.slides.tissue import Detection
+from pathembed.support.arrays import Pixels
 
 _FINEST_MPP = 5.6  # Gives 8 µm/px for scans at 0.25 and 0.5 alike.
 _MOST_PIXELS = 6_000_000
 _PICTURE_SIDE_PX = 1024
 _OUTLINE = (0, 150, 60)
+_THUMBNAIL_PX = 512
+_MOST_ENLARGEMENT = 3
+_MARGIN = 0.08
+_STAIN_SAMPLES = 20_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,13 +50,13 @@ class Overview:
         polygons = [shapely.Polygon(shell, holes) for shell, *holes in rings.values()]
         valid = shapely.make_valid(polygons, method="structure", keep_collapsed=False)
         simple = shapely.simplify(valid, self.downsample * 0.75)
-        return shapely.MultiPolygon([it for it in shapely.get_parts(simple) if it.area])
+        return shapely.MultiPolygon([part for part in shapely.get_parts(simple) if part.area])
 
     def picture(self, tiles: TilePlan) -> bytes:
         """A JPEG with the tiles outlined, and the rest of the slide greyed."""
         height, width = self.pixels.shape[:2]
         zoom = min(_PICTURE_SIDE_PX / max(width, height), 4)
-        small = resize(self.pixels, max(1, round(width * zoom)), max(1, round(height * zoom)))
+        small = _zoomed(self.pixels, zoom)
         scale = zoom / self.downsample
         corners = tiles.coords - (self.x_px, self.y_px)
         boxes = np.rint(np.hstack([corners, corners + tiles.size_px[:, None]]) * scale)
@@ -75,3 +81,47 @@ def read_overview(slide: Slide) -> Overview:
     width, height = max(1, (bounds.right - x) // down), max(1, (bounds.bottom - y) // down)
     pixels = slide.read_region(x, y, width * down, height * down, width, height)
     return Overview(pixels, x, y, down, slide.mpp * down)
+
+
+@dataclass(frozen=True)
+class Appearance:
+    """`stain` is the tissue's median optical density. The `thumbnail` is a JPEG of `box`."""
+
+    tissue_mm2: float
+    ink_mm2: float
+    stain: float | None
+    thumbnail: bytes
+    box: Box
+
+
+def appearance_of(overview: Overview, found: Detection) -> Appearance:
+    area_px, pixel_mm2 = cv2.countNonZero(found.tissue), (overview.mpp / 1000) ** 2
+    step = max(1, int((area_px / _STAIN_SAMPLES) ** 0.5))
+    stained = overview.pixels[::step, ::step][found.tissue[::step, ::step] > 0]
+    densities = np.log10(found.glass / stained.clip(1)).mean(axis=1)
+    shown, down = _around_tissue(found), overview.downsample
+    zoom = min(_THUMBNAIL_PX / max(shown.width, shown.height), _MOST_ENLARGEMENT)
+    small = _zoomed(overview.pixels[shown.y : shown.bottom, shown.x : shown.right], zoom)
+    x, y = overview.x_px + shown.x * down, overview.y_px + shown.y * down
+    return Appearance(
+        tissue_mm2=area_px * pixel_mm2,
+        ink_mm2=int(np.count_nonzero(found.ink)) * pixel_mm2,
+        stain=float(np.median(densities)) if len(densities) else None,
+        thumbnail=encode_jpeg(small),
+        box=Box(x, y, shown.width * down, shown.height * down),
+    )
+
+
+def _around_tissue(found: Detection) -> Box:
+    """The tissue's box with a margin, so that two scans of one slide look alike."""
+    whole, tight = Box(0, 0, *found.tissue.shape[::-1]), Box(*cv2.boundingRect(found.tissue))
+    margin = round(_MARGIN * max(tight.width, tight.height))
+    wide = Box(
+        tight.x - margin, tight.y - margin, tight.width + 2 * margin, tight.height + 2 * margin
+    )
+    return wide.overlap(whole) or whole
+
+
+def _zoomed(pixels: Pixels, zoom: float) -> Pixels:
+    height, width = pixels.shape[:2]
+    return resize(pixels, max(1, round(width * zoom)), max(1, round(height * zoom)))

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from pathembed.arrays import Pixels
 from pathembed.slides.resampling import Window
 from pathembed.slides.slide import Slide
 from pathembed.slides.tiling import BAND_ROWS, TilePlan
+from pathembed.support.arrays import Pixels
 
 
 def split_blocks(plan: TilePlan, max_tiles: int) -> list[slice]:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from pathembed.arrays import Pixels
 from pathembed.slides.geometry import Box
 from pathembed.slides.images import resize
 from pathembed.slides.readers.base import Level
+from pathembed.support.arrays import Pixels
 
 # A pyramid level is compressed a second time, which moves vectors. Short of this downsample,
 # which covers 40× scans read at 0.5 µm/px, pixels come from the full-resolution data.
@@ -18,7 +18,7 @@ _PYRAMID_FROM = 3.5
 # A level this much too coarse still serves: 4 times 0.2527 µm/px for a request of 1.
 _LEVEL_TOLERANCE = 1.03
 _INTERPOLATE_BELOW = 1.35
-_NEARLY_HALF = 0.3
+_HALVED_BETWEEN = (1.7, 3.0)
 _MARGIN_PX = 2
 
 
@@ -85,9 +85,10 @@ def resample(pixels: Pixels, held: Box, window: Window, width: int, height: int)
 
 def _area_average(pixels: Pixels, width: int, height: int) -> Pixels:
     rows, columns = pixels.shape[:2]
-    if 0 < max(abs(columns / width - 2), abs(rows / height - 2)) < _NEARLY_HALF:
-        # A box two pixels wide, wherever it starts, is the mean of two linear samples. That makes
-        # the common 40× ratios (1.98, 2.2) an exact halving, which OpenCV does much faster.
+    ratios, (least, most) = {columns / width, rows / height}, _HALVED_BETWEEN
+    if ratios != {2} and least < min(ratios) and max(ratios) < most:
+        # A box of two or three pixels, wherever it starts, is close to the mean of two linear
+        # samples. That makes the usual 40× ratios an exact halving, which OpenCV does much faster.
         doubled = cv2.resize(pixels, (2 * width, 2 * height), interpolation=cv2.INTER_LINEAR)
         pixels = np.asarray(doubled)
     return resize(pixels, width, height)

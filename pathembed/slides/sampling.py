@@ -1,4 +1,4 @@
-"""A seeded handful of the user's own tiles, for calibrating and checking a model."""
+"""A seeded sample of the user's own tiles, for calibrating and checking a model."""
 
 import logging
 from collections.abc import Sequence
@@ -6,16 +6,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from pathembed.arrays import Pixels
-from pathembed.errors import SlideError
+from pathembed.errors import Message, SlideError
 from pathembed.slides.discovery import Source
 from pathembed.slides.images import load_image, resize
 from pathembed.slides.planning import plan_slide
 from pathembed.slides.reading import read_tiles
 from pathembed.slides.slide import open_slide
 from pathembed.slides.tiling import Tiling
+from pathembed.support.arrays import Pixels
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _MOST_SLIDES = 8
 
@@ -48,12 +48,12 @@ def sample_tiles(
                 if len(tiles):
                     from_slides.append(random.permutation(tiles))
         except SlideError as error:
-            reason = str(error)
-            logger.debug("Not sampled: %s", error)
+            reason = error.message
+            log.debug("Not sampled: %s", error)
     groups = [*map(list, from_slides), patches]
     in_turn = [group[turn] for turn in range(count) for group in groups if turn < len(group)]
     if not in_turn:
-        raise SlideError(f"None of the {len(sources)} inputs gave a tile to sample. {reason}")
+        raise SlideError(Message("None of the {} inputs gave a tile. {}", len(sources), reason))
     return np.stack(in_turn[:count])
 
 

@@ -1,18 +1,20 @@
 """How slides are cut into tiles, and the list of tiles that results."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 import numpy as np
 
-from pathembed.arrays import Integers
-from pathembed.errors import UsageError
-from pathembed.slides.limits import PATCH_SIDE_PX
+from pathembed.errors import Message, Option, UsageError
+from pathembed.slides.failures import PATCH_SIDE_PX
+from pathembed.support.arrays import Integers
 
 BAND_ROWS = 8
 """Tiles are listed column by column in bands this high, so any run of them is compact."""
 SCALE_TOLERANCE = 0.03
-"""That of a new collection. It covers 40× scanners from 0.2425 to 0.2575 µm/px."""
+"""The default for a new collection. It covers 40× scanners from 0.2425 to 0.2575 µm/px."""
 _WIDEST_TOLERANCE = 0.15
 _USUAL_TILE_PX = 256
 
@@ -36,7 +38,7 @@ class Tiling:
     sample: int | None = None
     seed: int = 0
     icc: bool = False
-    # A training run is resumed by the `repr` of its tiling, which has no tolerance.
+    # Training runs store the `repr` to resume by, so newer fields must stay out of it.
     scale_tolerance: float = field(default=0.0, repr=False)
     skip_blurred: bool = field(default=False, repr=False)
 
@@ -44,29 +46,18 @@ class Tiling:
         # A recipe that comes back from JSON holds a list, and must still compare equal.
         fields_um = [self.field_um] if isinstance(self.field_um, int | float) else self.field_um
         object.__setattr__(self, "field_um", tuple(dict.fromkeys(fields_um)))
-        if not 0 < self.mpp < math.inf:
-            raise UsageError(f"--mpp must be a number above 0, not {self.mpp}.")
-        if not 1 <= self.tile_px <= PATCH_SIDE_PX:
-            raise UsageError(f"--tile-size must be 1 to {PATCH_SIDE_PX} px, not {self.tile_px}.")
-        if not 0 <= self.overlap_px < self.tile_px:
-            raise UsageError(
-                f"--overlap must be 0 to {self.tile_px - 1} px, less than the tile size, "
-                f"not {self.overlap_px}."
-            )
-        if not 0 <= self.min_tissue <= 1:
-            raise UsageError(f"--min-tissue is a share from 0 to 1, not {self.min_tissue}.")
+        tile_px, overlap, tolerance = self.tile_px, self.overlap_px, self.scale_tolerance
+        _require(0 < self.mpp < math.inf, "mpp", self.mpp, "a number above 0")
+        _require(1 <= tile_px <= PATCH_SIDE_PX, "tile_size", tile_px, f"1 to {PATCH_SIDE_PX} px")
+        overlaps = f"0 to {tile_px - 1} px, less than the tile size"
+        _require(0 <= overlap < tile_px, "overlap", overlap, overlaps)
+        _require(0 <= self.min_tissue <= 1, "min_tissue", self.min_tissue, "a share from 0 to 1")
         for field_um in self.field_um:
-            if not 0 < field_um < math.inf:
-                raise UsageError(f"--field-um must be a number above 0, not {field_um}.")
-        if self.sample is not None and self.sample < 1:
-            raise UsageError(f"--sample must be 1 or more, not {self.sample}.")
-        if self.seed < 0:
-            raise UsageError(f"The seed must be 0 or more, not {self.seed}.")
-        if not 0 <= self.scale_tolerance <= _WIDEST_TOLERANCE:
-            raise UsageError(
-                f"--scale-tolerance is a share from 0 to {_WIDEST_TOLERANCE}, such as "
-                f"{SCALE_TOLERANCE} for 3%, not {self.scale_tolerance}."
-            )
+            _require(0 < field_um < math.inf, "field_um", field_um, "a number above 0")
+        _require(self.sample is None or self.sample >= 1, "sample", self.sample, "1 or more")
+        _require(self.seed >= 0, "seed", self.seed, "0 or more")
+        tolerances = f"a share from 0 to {_WIDEST_TOLERANCE}, such as {SCALE_TOLERANCE} for 3%"
+        _require(0 <= tolerance <= _WIDEST_TOLERANCE, "scale_tolerance", tolerance, tolerances)
 
     @property
     def sizes_um(self) -> tuple[float, ...]:
@@ -86,8 +77,15 @@ class Tiling:
 
     def nominal_um(self, size_px: float, slide_mpp: float) -> float:
         """The field of view that a stored tile stands for."""
-        fields = (it for it in self.sizes_um if self.side_px(it, slide_mpp) == size_px)
+        fields = (
+            size_um for size_um in self.sizes_um if self.side_px(size_um, slide_mpp) == size_px
+        )
         return next(fields, size_px * slide_mpp)
+
+
+def _require(is_valid: bool, option: str, value: object, allowed: str) -> None:
+    if not is_valid:
+        raise UsageError(Message("{} must be {}, not {}.", Option(option), allowed, value))
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,6 +95,15 @@ class TilePlan:
     coords: Integers
     size_px: Integers
     labels: tuple[str, ...] | None = None
+
+    @classmethod
+    def joined(cls, parts: "Sequence[TilePlan]") -> "TilePlan":
+        labelled = [part.labels for part in parts if part.labels is not None]
+        return cls(
+            np.concatenate([np.empty((0, 2), np.int64), *(part.coords for part in parts)]),
+            np.concatenate([np.empty(0, np.int64), *(part.size_px for part in parts)]),
+            tuple(chain(*labelled)) if labelled else None,
+        )
 
     def __len__(self) -> int:
         return len(self.coords)
@@ -114,7 +121,7 @@ def drawn_sides(coords: Integers | None, size_px: Integers) -> Integers:
 
 
 def grid_step(coords: Integers) -> int:
-    """The commonest gap between neighbours in a row or column. CLAM keeps no other tile size."""
+    """The commonest gap between neighbouring tiles. CLAM's files tell no other tile size."""
     gaps = []
     for line, along in (coords.T, coords.T[::-1]):
         order = np.lexsort([along, line])

@@ -10,15 +10,15 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from pathembed.arrays import Mask, Pixels
+from pathembed.slides.colour import DIMMEST_GLASS
+from pathembed.support.arrays import Mask, Pixels
 
 Plane = NDArray[np.uint8]
 
 _FAINTEST = 8
-"""Grey levels below the glass, in any channel, at which something is there."""
+"""A pixel this many grey levels darker than the glass, in any channel, may be tissue."""
 _SMOOTH = 2
-"""Mean grey levels of fine detail. Glass and ink have no more; cells do."""
-_DIMMEST_GLASS = 170
+"""The most fine detail, in grey levels, that glass and ink have. Cells have more."""
 _INK_HALO_UM = 24
 _FAT_CELL_UM = 90
 _SPECK_UM2 = 1_500
@@ -30,7 +30,7 @@ _PALEST_BLACK_PEN, _DARKEST_BLACK_PEN = 110, 4
 
 
 class Detection(NamedTuple):
-    """`tissue` is 1 there, the inside of fat cells included. `glass` is the slide's own white."""
+    """Masks of the tissue (with the inside of fat cells) and ink, and the glass's colour."""
 
     tissue: Plane
     ink: Mask
@@ -38,17 +38,13 @@ class Detection(NamedTuple):
 
 
 def is_brightfield(pixels: Pixels) -> bool:
-    """False for signal on black. Black fill around a brightfield scan does not count."""
+    """False for a signal on black, as in fluorescence. Black fill around a scan is ignored."""
     sample = pixels[::4, ::4]
     lit = sample[sample.min(axis=2) >= 25]
     if lit.size > 0.6 * sample.size or not lit.size:
         return bool(lit.size)
     floor, chroma = np.median(lit.min(axis=1)), np.median(np.ptp(lit, axis=1))
-    return bool(floor >= _DIMMEST_GLASS or (floor >= 70 and chroma > 10))
-
-
-def tissue_mask(pixels: Pixels, mpp: float) -> Plane:
-    return detect(pixels, mpp).tissue
+    return bool(floor >= DIMMEST_GLASS or (floor >= 70 and chroma > 10))
 
 
 def detect(pixels: Pixels, mpp: float) -> Detection:
@@ -94,7 +90,7 @@ def _glass_colour(pixels: Pixels, detail: Plane) -> NDArray[np.float64]:
     """The colour of bright, smooth, nearly grey areas other than a scanner's pure white fill."""
     sample, smooth = pixels[::4, ::4], detail[::4, ::4] <= 1
     floor, peak = sample.min(axis=2), sample.max(axis=2)
-    glass = smooth & (floor >= _DIMMEST_GLASS) & (floor < 254) & (peak - floor < 35)
+    glass = smooth & (floor >= DIMMEST_GLASS) & (floor < 254) & (peak - floor < 35)
     if glass.mean() < 0.005:
         return np.full(3, 255.0)
     brighter = glass & (floor >= np.median(floor[glass]))
@@ -105,10 +101,10 @@ def _coloured_ink(
     red: Plane, green: Plane, blue: Plane, detail: Plane, stained: Mask, mpp: float
 ) -> Mask:
     """Pen of any colour. Blood and some special stains share the colours, but have grain."""
-    greenish = _leads(green, red, 25) & ~_leads(blue, green, 30)
-    bluish = (_leads(blue, red, 75) | (red < blue // 3)) & ~_leads(red, green, 15)
+    greenish = _exceeds(green, red, 25) & ~_exceeds(blue, green, 30)
+    bluish = (_exceeds(blue, red, 75) | (red < blue // 3)) & ~_exceeds(red, green, 15)
     # Eosin leans to blue and DAB to green; red ink does neither.
-    warm = _leads(red, green, 90) & ~_leads(blue, green, 30) & ~_leads(green, blue, 30)
+    warm = _exceeds(red, green, 90) & ~_exceeds(blue, green, 30) & ~_exceeds(green, blue, 30)
     dark = np.maximum(np.maximum(red, green), blue) < 75
     inky = greenish | bluish | warm | dark
     smooth = detail <= _SMOOTH
@@ -127,7 +123,7 @@ def _coloured_ink(
     return strokes
 
 
-def _leads(first: Plane, second: Plane, margin: int) -> Mask:
+def _exceeds(first: Plane, second: Plane, margin: int) -> Mask:
     return np.asarray(cv2.subtract(first, second), np.uint8) > margin
 
 

@@ -1,96 +1,69 @@
-"""What is derived from a collection, kept on disk or in memory until the collection changes."""
+"""Caches of what is derived from a collection: in memory, or in an `.npz` file.
 
-import hashlib
-import json
-import time
+`Snapshot` uses both, so that nothing outlives the revision or the features that it came from.
+"""
+
+import threading
 import zipfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, MutableMapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
+from cachetools import LRUCache
 from numpy.typing import NDArray
 
-from pathembed.errors import RecipeError
-from pathembed.files import replacing
-from pathembed.store.collection import CATALOGUE_NAME, Collection
-from pathembed.store.listing import Listing
-from pathembed.store.records import StoredSlide
+from pathembed.support.files import replacing
 
 T = TypeVar("T")
-# File times are coarse, so a catalogue this young could change again and keep its time.
-_SETTLED_NS = 2 * 10**9
+
 Arrays = dict[str, NDArray[Any]]
 
 
-class UntilChanged(Generic[T]):
-    """What `read` returns, kept until the collection's catalogue is written. Thread-safe."""
+class Cache:
+    """The `size` values that were used last. Threads may share it."""
 
-    def __init__(self, collection: Collection, read: Callable[[], T]) -> None:
-        self._path, self._read = collection.folder / CATALOGUE_NAME, read
-        self._kept: tuple[tuple[int, int], T] | None = None
+    def __init__(self, size: int) -> None:
+        self._values: MutableMapping[Hashable, Any] = LRUCache(size)
+        self._lock = threading.Lock()
 
-    def __call__(self) -> T:
-        try:
-            state = self._path.stat()
-        except OSError:
-            return self._read()
-        version, kept = (state.st_ino, state.st_mtime_ns), self._kept
-        if kept and kept[0] == version:
-            return kept[1]
-        settled = time.time_ns() - state.st_mtime_ns > _SETTLED_NS
-        value = self._read()
-        self._kept = (version, value) if settled else None
-        return value
+    def get(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """The value for `key`, computed if it is not kept.
 
+        Two threads that miss at once both compute it, and both get the value that was stored first.
+        """
+        with self._lock:
+            if key in self._values:
+                return cast(T, self._values[key])
+        value = compute()
+        with self._lock:
+            return cast(T, self._values.setdefault(key, value))
 
-class CachedCollection(Collection):
-    def __init__(self, folder: Path | str) -> None:
-        super().__init__(folder)
-        self._listing = UntilChanged(self, self._read_listing)
-
-    def listing(self) -> Listing:
-        return self._listing()
-
-    def require_same_recipe(self) -> None:
-        if Collection(self.folder).recipe != self.recipe:
-            raise RecipeError(
-                f"{self.folder} was made anew with another encoder or tiling. "
-                "Restart `pathembed ui`, or open a new Searcher."
-            )
-
-    def _read_listing(self) -> Listing:
-        listing = super().listing()
-        self.require_same_recipe()
-        return listing
-
-    def slides(self, slide_ids: Iterable[str] | None = None) -> list[StoredSlide]:
-        return list(self.listing().slides) if slide_ids is None else super().slides(slide_ids)
+    def clear(self) -> None:
+        with self._lock:
+            self._values.clear()
 
 
-def cached(
-    collection: Collection,
-    slides: Sequence[StoredSlide],
-    name: str,
-    compute: Callable[[], Arrays],
-    given: object = None,
-) -> Arrays:
-    """What `compute` gives for the collection's `slides`. Put a format version in `name`.
-
-    `given` is whatever else the result depends on, in a form that JSON takes.
-    A cache that is missing, stale, damaged or read-only costs only time.
-    """
-    versions = sorted({slide.file.write_id for slide in slides})
-    state = hashlib.sha256(
-        json.dumps([versions, len(slides), *([given] if given else [])]).encode()
-    ).hexdigest()
-    path = collection.cache_folder / f"{name}.npz"
+def load_arrays(path: Path, subject: str) -> Arrays | None:
+    """What `save_arrays` stored for this `subject`. None if it is missing, stale or damaged."""
     unusable = suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
     with unusable, path.open("rb") as file, np.load(file) as stored:
-        if stored["state"] == state:
-            return {key: stored[key] for key in stored.files if key != "state"}
-    arrays = compute()
-    with suppress(OSError), replacing(path) as partial, partial.open("wb") as out:
-        np.savez(out, allow_pickle=False, state=state, **arrays)
+        if stored["subject"] == subject:
+            return {name: stored[name] for name in stored.files if name != "subject"}
+    return None
+
+
+def save_arrays(path: Path, subject: str, arrays: Arrays) -> None:
+    """Write the arrays with their `subject`, which identifies what they were computed from."""
+    with replacing(path) as partial, partial.open("wb") as file:
+        np.savez(file, allow_pickle=False, subject=subject, **arrays)
+
+
+def cached_arrays(path: Path, subject: str, compute: Callable[[], Arrays]) -> Arrays:
+    """Load the arrays, or compute and save them. In a read-only folder they are not saved."""
+    if (arrays := load_arrays(path, subject)) is None:
+        arrays = compute()
+        with suppress(OSError):
+            save_arrays(path, subject, arrays)
     return arrays

@@ -1,29 +1,35 @@
-"""The SQLite catalogue: slides, cases, metadata, feature files and what the index holds."""
+"""The SQLite catalogue: slides, metadata, files, failed inputs and what the index holds."""
 
 import errno
 import json
 import os
 import sqlite3
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, fields
 from pathlib import Path
+from typing import Any
 
-from pathembed.errors import CollectionError, DamagedCatalogueError
-from pathembed.files import replacing
+from pathembed.errors import CollectionError, DamagedCatalogueError, refuse_newer_format
 from pathembed.store.features import FeatureHeader
 from pathembed.store.recipe import Recipe
 from pathembed.store.records import SlideInfo, StoredFile, StoredSlide
+from pathembed.support.files import write_file
+from pathembed.tables.cohort import patient_of
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 CATALOGUE_NAME = "catalogue.sqlite"
 COPY_NAME = "catalogue.copy.sqlite"
 SET_ASIDE_NAME = "catalogue.damaged.sqlite"
+TISSUE_MODEL = "tissue_model"
+"""The setting that holds the model of `tissue map`."""
 _BUSY_SECONDS = 60
 _PERHAPS_DAMAGE = (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _INFO = [field.name for field in fields(SlideInfo)]
-# A slide outlives its file (file_key is NULL), so that a damaged file costs no metadata.
-# `indexed` outlives a file too: a key that is only there marks rows to delete from Milvus.
+# A slide's row stays when its file is lost (file_key is then NULL), so that a damaged file costs no
+# metadata. A file's row in `indexed` stays too: it marks rows that must still be deleted from
+# Milvus.
 _SCHEMA = """
 CREATE TABLE settings (name TEXT PRIMARY KEY, value TEXT NOT NULL);
 CREATE TABLE files (
@@ -43,10 +49,12 @@ CREATE TABLE indexed (file_key INTEGER PRIMARY KEY, rows INTEGER NOT NULL, ready
 
 
 def create_catalogue(path: Path, recipe: Recipe) -> None:
-    with closing(sqlite3.connect(":memory:")) as database, replacing(path) as partial:
+    with closing(sqlite3.connect(":memory:")) as database:
         database.executescript(_SCHEMA)
-        Catalogue(database, path.parent).set_recipe(recipe)
-        partial.write_bytes(database.serialize())
+        catalogue = Catalogue(database, path.parent)
+        catalogue.set_recipe(recipe)
+        catalogue.raise_revision()
+        write_file(path, database.serialize())
 
 
 @contextmanager
@@ -59,15 +67,12 @@ def transaction(path: Path, *, write: bool = False) -> Iterator["Catalogue"]:
             db.executescript("PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON;")
             db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
             version = db.execute("PRAGMA user_version").fetchone()[0]
-            if version > FORMAT_VERSION:
-                raise CollectionError(
-                    f"{path.parent} has format version {version}, and this release reads up to "
-                    f"{FORMAT_VERSION}. Upgrade pathembed."
-                )
-            yield Catalogue(db, path.parent)
+            refuse_newer_format(path.parent, version, FORMAT_VERSION, CollectionError)
+            yield (catalogue := Catalogue(db, path.parent))
+            catalogue.raise_revision_if_changed()
             db.execute("COMMIT")
     except sqlite3.Error as error:
-        # SQLite calls some failed reads corruption, so the bytes have the last word.
+        # SQLite reports some failed reads as corruption, so the file itself is checked.
         unsure = getattr(error, "sqlite_errorcode", 1) & 0xFF in _PERHAPS_DAMAGE
         if unsure and not is_whole(path.read_bytes()):
             raise DamagedCatalogueError(
@@ -80,6 +85,7 @@ def transaction(path: Path, *, write: bool = False) -> Iterator["Catalogue"]:
 
 
 def is_whole(content: bytes) -> bool:
+    """Whether these bytes are an undamaged catalogue."""
     with closing(sqlite3.connect(":memory:")) as database, suppress(sqlite3.Error, UnicodeError):
         database.row_factory = sqlite3.Row
         database.deserialize(content or b"empty")
@@ -96,9 +102,21 @@ def _metadata(text: str) -> dict[str, str]:
     return columns
 
 
+def _case_of(row: sqlite3.Row, metadata: Mapping[str, str]) -> str:
+    """The table holds what the user gave, so that old collections gain from a better rule."""
+    return patient_of(row["slide_id"], {**metadata, "case_id": row["case_id"]})
+
+
+def _info(row: sqlite3.Row, metadata: Mapping[str, str]) -> dict[str, Any]:
+    return {name: row[name] for name in _INFO} | {"case_id": _case_of(row, metadata)}
+
+
 class Catalogue:
+    """The queries of one open `transaction`."""
+
     def __init__(self, database: sqlite3.Connection, folder: Path) -> None:
         self._db, self._folder = database, folder
+        self._changes_seen = 0
 
     def verify(self) -> None:
         if (finding := self._db.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
@@ -108,13 +126,33 @@ class Catalogue:
         self.recipe()
 
     def save_copy(self) -> None:
-        """Keep a second file, as cases and metadata cannot be computed again.
+        """Write a backup of the catalogue, as cases and metadata cannot be computed again.
 
-        The caller's transaction writes, so that copies are made in turn.
+        Call it in a write transaction, whose lock keeps two processes from saving at once.
         """
         self.verify()
-        with replacing(self._folder / COPY_NAME) as partial:
-            partial.write_bytes(self._db.serialize())
+        self.raise_revision_if_changed()
+        write_file(self._folder / COPY_NAME, self._db.serialize())
+
+    def revision(self) -> int:
+        """A number that every write raises.
+
+        Before format 4 none was stored, so until the first write it is the file's time.
+        """
+        stored = self.setting("revision")
+        return int(stored) if stored else (self._folder / CATALOGUE_NAME).stat().st_mtime_ns // 1000
+
+    def raise_revision(self) -> None:
+        # It follows the clock, so that a restored or remade catalogue repeats no number.
+        raised = max(int(self.setting("revision") or 0) + 1, time.time_ns() // 1000)
+        self.set_setting("revision", str(raised))
+        # Earlier releases must refuse it now, as their writes would not raise the revision.
+        self._db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+        self._changes_seen = self._db.total_changes
+
+    def raise_revision_if_changed(self) -> None:
+        if self._db.total_changes != self._changes_seen:
+            self.raise_revision()
 
     def recipe(self) -> Recipe:
         try:
@@ -124,7 +162,6 @@ class Catalogue:
 
     def set_recipe(self, recipe: Recipe) -> None:
         self.set_setting("recipe", recipe.to_json())
-        self._db.execute(f"PRAGMA user_version = {recipe.format_version}")
 
     def setting(self, name: str) -> str | None:
         row = self._db.execute("SELECT value FROM settings WHERE name = ?", (name,)).fetchone()
@@ -182,7 +219,7 @@ class Catalogue:
     def slides(
         self, *, file_key: int | None = None, slide_id: str | None = None
     ) -> list[StoredSlide]:
-        """Slides that have their features, by id: all, those of one file, or the one named."""
+        """The slides that have features, in order of id: all, those of a file, or the one named."""
         rows = self._db.execute(
             "SELECT slides.*, name, write_id, rows FROM slides JOIN files ON files.key = file_key"
             f" {'' if file_key is None else 'AND file_key = :key'}"
@@ -191,21 +228,24 @@ class Catalogue:
         )
         return [
             StoredSlide(
-                **{name: row[name] for name in (*_INFO, "key", "first_row")},
+                **_info(row, metadata := _metadata(row["metadata"])),
+                key=row["key"],
+                first_row=row["first_row"],
                 file=StoredFile(row["file_key"], row["name"], row["write_id"], row["rows"]),
-                metadata=_metadata(row["metadata"]),
+                metadata=metadata,
             )
             for row in rows
         ]
 
     def case_ids(self) -> dict[str, str]:
         """The case of every slide, with or without its features."""
-        return dict(map(tuple, self._db.execute("SELECT slide_id, case_id FROM slides")))
+        rows = self._db.execute("SELECT slide_id, case_id, metadata FROM slides")
+        return {row["slide_id"]: _case_of(row, _metadata(row["metadata"])) for row in rows}
 
     def lost_slides(self) -> list[SlideInfo]:
         """Slides whose feature file was found damaged or missing."""
         rows = self._db.execute("SELECT * FROM slides WHERE file_key IS NULL ORDER BY slide_id")
-        return [SlideInfo(**{name: row[name] for name in _INFO}) for row in rows]
+        return [SlideInfo(**_info(row, _metadata(row["metadata"]))) for row in rows]
 
     def lost_slide_ids(self) -> list[str]:
         return [slide.slide_id for slide in self.lost_slides()]
@@ -229,7 +269,7 @@ class Catalogue:
         self._db.executemany("DELETE FROM slides WHERE slide_id = ?", zip(slide_ids))
 
     def indexed_files(self, *, ready: bool) -> dict[int, int]:
-        """Rows by file key, of the files whose insertion was finished, or only begun."""
+        """Row counts by file key: of the fully indexed files if `ready`, or else of the pending."""
         query = "SELECT file_key, rows FROM indexed WHERE ready = ?"
         return dict(map(tuple, self._db.execute(query, (ready,))))
 

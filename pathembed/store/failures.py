@@ -1,61 +1,85 @@
-"""The inputs that could not be taken in, remembered until they succeed or are removed."""
+"""The inputs that could not be stored, which the catalogue remembers for `info` and `qc`."""
 
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, Self
 
-from pathembed.errors import Failure
-from pathembed.files import absolute
-from pathembed.slides.formats import strip_slide_extension
+from pathembed.errors import Failure, Message
 from pathembed.store.catalogue import Catalogue
+from pathembed.support.file_names import strip_slide_extension
+from pathembed.support.files import absolute
 
-_SETTING = "failures"
+_FAILURES = "failures"
 
 
 @dataclass(frozen=True, order=True)
 class FailedInput:
-    """`slide_id` is the one that it would have had."""
+    """An input that could not be stored. It is remembered until it succeeds or is removed."""
 
     slide_id: str
     path: str
     reason: str
 
+    def to_json(self) -> dict[str, object]:
+        """The reason is stored in parts, so that any front end can spell its options."""
+        reason = Message("{}", self.reason).to_json()
+        return {"slide_id": self.slide_id, "path": self.path, "reason": reason}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        # Before format 4 the reason was one text.
+        parts = [stored["reason"]] if isinstance(stored["reason"], str) else stored["reason"]
+        return cls(stored["slide_id"], stored["path"], Message.from_json(parts))
+
 
 def as_failed_inputs(failures: Iterable[Failure], ids: Mapping[str, str]) -> list[FailedInput]:
-    """`ids` are by path. An input that failed before it had one is called after its file."""
+    """Failures as records for the catalogue.
+
+    `ids` holds slide ids by path. An input that failed before it had an id is named after its file.
+    """
     return [
         FailedInput(
-            _as_text(ids.get(str(it.path)) or strip_slide_extension(Path(it.path).name)),
-            _as_text(absolute(Path(it.path))),
-            _as_text(it.reason),
+            _as_text(ids.get(str(failure.path)) or strip_slide_extension(Path(failure.path).name)),
+            _as_text(absolute(Path(failure.path))),
+            Message("{}", failure.reason).edited(_as_text),
         )
-        for it in failures
+        for failure in failures
     ]
 
 
 def _as_text(name: Path | str) -> str:
-    """A file's name need not be UTF-8, and may have failed for just that."""
+    """A name as valid text. A file's name need not be UTF-8, which may be why it failed."""
     return os.fsencode(name).decode(errors="backslashreplace")
 
 
 def failed_inputs(catalogue: Catalogue) -> list[FailedInput]:
-    return [FailedInput(**it) for it in json.loads(catalogue.setting(_SETTING) or "[]")]
+    return [
+        FailedInput.from_json(record) for record in json.loads(catalogue.setting(_FAILURES) or "[]")
+    ]
 
 
 def note_failures(
     catalogue: Catalogue, failed: Sequence[FailedInput], settled_ids: Iterable[str]
 ) -> None:
-    """Add these, and forget the earlier ones of slides that have since been stored or removed."""
+    """Record the `failed` inputs, and forget the earlier failures of `settled_ids`.
+
+    Those are the slides that have since been stored or removed.
+    """
     before = failed_inputs(catalogue)
     if not (before or failed):
         return
-    stored, settled = {it.slide_id: it for it in catalogue.slides()}, set(settled_ids)
+    stored, settled = {slide.slide_id: slide for slide in catalogue.slides()}, set(settled_ids)
     paths = {stored[name].path for name in settled & stored.keys()}
-    by_path = {it.path: it for it in before if it.slide_id not in settled and it.path not in paths}
+    by_path = {
+        old.path: old for old in before if old.slide_id not in settled and old.path not in paths
+    }
     for failure in failed:
-        # Or `remove` would take the good slide along with the failure.
+        # A failure must not share a good slide's id, or `remove` would erase both.
         taken = failure.slide_id in stored and stored[failure.slide_id].path != failure.path
         by_path[failure.path] = replace(failure, slide_id=failure.path) if taken else failure
-    catalogue.set_setting(_SETTING, json.dumps(list(map(asdict, sorted(by_path.values())))))
+    catalogue.set_setting(
+        _FAILURES, json.dumps(list(map(FailedInput.to_json, sorted(by_path.values()))))
+    )

@@ -1,4 +1,8 @@
-"""Feature files: the truth of a collection, in TRIDENT's layout with a record of their own."""
+"""Feature files: TRIDENT's HDF5 layout, with a header of our own and checksums.
+
+They are the source of truth. The index, and the catalogue except for its metadata, can be rebuilt
+from them.
+"""
 
 import errno
 import json
@@ -16,23 +20,42 @@ from typing import Any, TypeVar
 import h5py
 import numpy as np
 from imagecodecs import deflate_crc32
+from numpy.typing import NDArray
 
-from pathembed.arrays import Integers, Mask, Vectors
-from pathembed.errors import CollectionError, DamagedFileError, RecipeError, UsageError
-from pathembed.files import file_stem, replacing
-from pathembed.store import checksums
-from pathembed.store.recipe import Recipe
+from pathembed.errors import (
+    CollectionError,
+    DamagedFileError,
+    RecipeError,
+    UsageError,
+    refuse_newer_format,
+)
+from pathembed.store.recipe import MPP_AT_1X, Recipe
 from pathembed.store.records import Footprints, SlideInfo, Tiles
+from pathembed.support.arrays import Integers, Mask, Vectors
+from pathembed.support.file_names import file_stem
+from pathembed.support.files import replacing
 
 T = TypeVar("T")
+
+
+Checksums = NDArray[np.uint32]
+"""Shaped [N, 2]. A row has one for its vector, and one for its position, size and label."""
+
+
+Cached = Callable[[str, Callable[[], Checksums]], Checksums]
+"""A cache of checksums. It is called with a `write_id` and a function that computes them."""
+
 FORMAT_VERSION = 3
 PATCH_FILE_PREFIX = "@patches-"
 ROW_CHECKSUMS = "row_checksums"
 _CHECKSUM_BLOCK_BYTES = 16 << 20
 # HDF5 reports a failed call to the system under many types of error, but always with its number.
 _ERRNO = re.compile(r"errno = (\d+)")
-# These follow from a damaged address.
+# A damaged offset in the file causes these errors, so they count as damage and not as a failing
+# disk.
 _NO_FAULT_OF_THE_DISK = (errno.EINVAL, errno.EOVERFLOW)
+# Added to every checksum, so that a file which reads as all zeros does not pass.
+_CHECKSUM_OFFSET = np.uint32(0x9E3779B9)
 
 
 @dataclass(frozen=True)
@@ -61,6 +84,28 @@ def new_patch_file_name() -> str:
     return f"{PATCH_FILE_PREFIX}{uuid.uuid4().hex[:16]}.h5"
 
 
+def vector_checksums(features: Vectors) -> Checksums:
+    """A checksum for each row, as a search reads only a row or two from each of hundreds of files.
+
+    It is the sum of the row's 32-bit words, so it detects any one changed word. NumPy sums a whole
+    block at the speed of memory, where a CRC would cost a call for each row.
+    """
+    words = np.ascontiguousarray(features, np.float32).view(np.uint32)
+    return np.asarray(words.sum(axis=1, dtype=np.uint32) + _CHECKSUM_OFFSET)
+
+
+def place_checksums(
+    coords: Integers | None, size_px: Integers, labels: Sequence[str] | None
+) -> Checksums:
+    """A checksum of each row's position, size and label."""
+    numbers = np.column_stack([size_px] if coords is None else [size_px, coords + 1])
+    sums = np.ascontiguousarray(numbers, np.int64).view(np.uint32).sum(axis=1, dtype=np.uint32)
+    if labels is not None:
+        known = {label: zlib.crc32(label.encode()) for label in set(labels)}
+        sums += np.array([known[label] for label in labels], np.uint32)
+    return np.asarray(sums + _CHECKSUM_OFFSET)
+
+
 class FeatureWriter:
     """Fills a file block by block and in any order, so that no slide has to fit in memory."""
 
@@ -80,7 +125,7 @@ class FeatureWriter:
         rows = slice(first_row, first_row + len(features))
         self._features[rows] = features
         self._written[rows] = True
-        self.vector_sums[rows] = checksums.of_vectors(features)
+        self.vector_sums[rows] = vector_checksums(features)
 
 
 @contextmanager
@@ -111,7 +156,7 @@ def writing_features(
         if not writer.complete:
             raise CollectionError(f"{path.name} was closed before all its rows were written.")
         corners = None if coords is None else np.reshape(coords, (rows, 2))
-        places = checksums.of_places(corners, size_px, labels)
+        places = place_checksums(corners, size_px, labels)
         file[ROW_CHECKSUMS] = np.column_stack([writer.vector_sums, places])
         file.attrs["checksum"] = _checksum(file)
 
@@ -134,7 +179,7 @@ def write_features(
 def _write_header(file: h5py.File, header: FeatureHeader) -> None:
     provenance, first = header.provenance, header.slides[0]
     file.attrs.update(
-        format_version=provenance.recipe.format_version,
+        format_version=FORMAT_VERSION,
         write_id=header.write_id,
         written_ns=header.written_ns,
         recipe=provenance.recipe.to_json(),
@@ -156,8 +201,10 @@ def _write_header(file: h5py.File, header: FeatureHeader) -> None:
             name=first.slide_id,
             patch_size=tiling.tile_px,
             patch_size_level0=round(size_px),
-            level0_magnification=round(10 / first.mpp),
-            target_magnification=round(10 * tiling.tile_px / tiling.nominal_um(size_px, first.mpp)),
+            level0_magnification=round(MPP_AT_1X / first.mpp),
+            target_magnification=round(
+                MPP_AT_1X * tiling.tile_px / tiling.nominal_um(size_px, first.mpp)
+            ),
             overlap=tiling.overlap_px,
             level0_width=first.width_px or 0,
             level0_height=first.height_px or 0,
@@ -165,6 +212,7 @@ def _write_header(file: h5py.File, header: FeatureHeader) -> None:
 
 
 def _checksum(file: h5py.File, each_block: Callable[[Vectors], object] = len) -> int:
+    """The CRC of the whole file's data. `each_block` is shown the vectors as they are read."""
     features = file["features"]
     step = max(1, _CHECKSUM_BLOCK_BYTES // (4 * max(1, features.shape[1])))
     checksum = zlib.crc32(file["slides"][()])
@@ -181,10 +229,10 @@ def _checksum(file: h5py.File, each_block: Callable[[Vectors], object] = len) ->
 
 
 class FeatureReader:
-    """Checks every row that it returns. `supplied` spares an older file a check of all of it."""
+    """Reads a file through HDF5, and checks every row that it returns."""
 
-    def __init__(self, file: h5py.File, supplied: checksums.Supplied | None) -> None:
-        self._file, self._supplied = file, supplied
+    def __init__(self, file: h5py.File, cached: Cached | None) -> None:
+        self._file, self._cached = file, cached
         self.write_id = str(file.attrs["write_id"])
 
     def provenance(self) -> Provenance:
@@ -201,96 +249,91 @@ class FeatureReader:
 
     def read(self, rows: slice | Integers) -> Tiles:
         """`rows` is a slice, or row numbers in rising order."""
-        expected, features = self._expected(rows), _taken(self._file["features"], rows)
-        _require(checksums.of_vectors(features), expected[:, 0], "vectors")
+        expected, features = self._expected(rows), _read_rows(self._file["features"], rows)
+        _require_checksums(vector_checksums(features), expected[:, 0], "vectors")
         coords, size_px, labels = self._places(rows)
-        _require(checksums.of_places(coords, size_px, labels), expected[:, 1], "positions")
+        _require_checksums(place_checksums(coords, size_px, labels), expected[:, 1], "positions")
         return Tiles(features, coords, size_px, labels)
 
     def footprints(self, rows: slice | Integers) -> Footprints:
         coords, size_px, labels = self._places(rows)
-        found = checksums.of_places(coords, size_px, labels)
-        _require(found, self._expected(rows)[:, 1], "positions")
+        found = place_checksums(coords, size_px, labels)
+        _require_checksums(found, self._expected(rows)[:, 1], "positions")
         return Footprints(coords, size_px, [""] * len(size_px) if labels is None else labels)
 
     def _places(self, rows: slice | Integers) -> tuple[Integers | None, Integers, Any]:
         file = self._file
         return (
-            _taken(file["coords"], rows) if "coords" in file else None,
-            _taken(file["size_px"], rows),
-            _taken(file["label"].asstr(), rows) if "label" in file else None,
+            _read_rows(file["coords"], rows) if "coords" in file else None,
+            _read_rows(file["size_px"], rows),
+            _read_rows(file["label"].asstr(), rows) if "label" in file else None,
         )
 
-    def _expected(self, rows: slice | Integers) -> checksums.Checksums:
+    def _expected(self, rows: slice | Integers) -> Checksums:
         if ROW_CHECKSUMS in self._file:
-            return np.asarray(_taken(self._file[ROW_CHECKSUMS], rows))
-        if self._supplied:
-            return self._supplied.get(self.write_id, self.verify)[rows]
-        return self.verify()[rows]
+            return np.asarray(_read_rows(self._file[ROW_CHECKSUMS], rows))
+        # A file of format 1 has only one checksum, so those of its rows come from verifying it all.
+        return (self._cached(self.write_id, self.verify) if self._cached else self.verify())[rows]
 
     def offsets(self) -> dict[str, int | None]:
-        """The byte at which each dataset starts, if it is numbers in one piece as we write them."""
+        """The byte at which each dataset starts, or None for one that only HDF5 can read."""
         types: dict[str, Any] = {
             "features": np.float32,
             "coords": np.int64,
             "size_px": np.int64,
             "label": None,
+            ROW_CHECKSUMS: np.uint32,
         }
-        types[ROW_CHECKSUMS] = np.uint32
         present = {name: self._file[name] for name in types if name in self._file}
         return {
-            name: it.id.get_offset() if it.dtype == types[name] else None
-            for name, it in present.items()
+            name: dataset.id.get_offset() if dataset.dtype == types[name] else None
+            for name, dataset in present.items()
         }
 
-    def verify(self) -> checksums.Checksums:
+    def verify(self) -> Checksums:
         """Check the whole file. Returns the checksums of its rows."""
-        whole, sums = self._measure()
+        whole, sums = self._compute_checksums()
         if whole != self._file.attrs["checksum"]:
             raise ValueError("its checksum does not match")
         if ROW_CHECKSUMS in self._file:
-            _require(sums, self._file[ROW_CHECKSUMS][()], "rows")
+            _require_checksums(sums, self._file[ROW_CHECKSUMS][()], "rows")
         return sums
 
-    def sound_rows(self) -> Mask:
-        """Of a file without checksums of its rows, all are sound or none."""
+    def intact_rows(self) -> Mask:
+        """Which rows pass their checksums. In a file of format 1, all do or none."""
         if ROW_CHECKSUMS not in self._file:
             return np.ones(len(self.verify()), bool)
-        return np.asarray((self._measure()[1] == self._file[ROW_CHECKSUMS][()]).all(axis=1))
+        return np.asarray(
+            (self._compute_checksums()[1] == self._file[ROW_CHECKSUMS][()]).all(axis=1)
+        )
 
-    def _measure(self) -> tuple[int, checksums.Checksums]:
+    def _compute_checksums(self) -> tuple[int, Checksums]:
         blocks = [np.empty(0, np.uint32)]
-        whole = _checksum(self._file, lambda block: blocks.append(checksums.of_vectors(block)))
-        places = checksums.of_places(*self._places(slice(None)))
+        whole = _checksum(self._file, lambda block: blocks.append(vector_checksums(block)))
+        places = place_checksums(*self._places(slice(None)))
         return whole, np.column_stack([np.concatenate(blocks), places])
 
 
-def _taken(dataset: Any, rows: slice | Integers) -> Any:
+def _read_rows(dataset: Any, rows: slice | Integers) -> Any:
     if isinstance(rows, slice) or not len(rows) or rows[-1] - rows[0] >= 8 * len(rows):
         return dataset[rows]
     span = dataset[rows[0] : rows[-1] + 1]  # HDF5 is slow to follow a list of rows.
     return span if len(span) == len(rows) else span[rows - rows[0]]
 
 
-def _require(found: checksums.Checksums, expected: checksums.Checksums, what: str) -> None:
+def _require_checksums(found: Checksums, expected: Checksums, what: str) -> None:
     if not np.array_equal(found, expected):
         raise ValueError(f"some of its {what} do not match their checksums")
 
 
 @contextmanager
-def reading_features(
-    path: Path, supplied: checksums.Supplied | None = None
-) -> Iterator[FeatureReader]:
+def reading_features(path: Path, cached: Cached | None = None) -> Iterator[FeatureReader]:
     """Open a feature file. A disk's failure is an `OSError`, and only wrong bytes are damage."""
     try:
         # Files are replaced and never changed, so HDF5's lock would guard nothing.
         with h5py.File(path, "r", locking=False) as file:
-            if file.attrs["format_version"] > FORMAT_VERSION:
-                raise CollectionError(
-                    f"{path} has format version {file.attrs['format_version']}, and this release "
-                    f"reads up to {FORMAT_VERSION}. Upgrade pathembed."
-                )
-            yield FeatureReader(file, supplied)
+            refuse_newer_format(path, file.attrs["format_version"], FORMAT_VERSION, CollectionError)
+            yield FeatureReader(file, cached)
     except (OSError, LookupError, ValueError, TypeError, RuntimeError, AttributeError) as error:
         if number := disk_errno(error):
             raise OSError(number, os.strerror(number), str(path)) from error
@@ -301,17 +344,20 @@ def reading_features(
 
 
 def disk_errno(error: Exception) -> int:
-    """The system's number for an error that is no fault of the file's bytes, or else 0."""
+    """The errno if `error` comes from the disk or the system, or 0 if the file is damaged."""
     stated = _ERRNO.search(str(error))
     number = int(stated[1]) if stated else getattr(error, "errno", None) or 0
     return 0 if number in _NO_FAULT_OF_THE_DISK else number
 
 
-def confirmed(path: Path, read: Callable[[FeatureReader], T]) -> T:
-    """What `read` finds in a file. For callers that act on damage, so it must show twice."""
+def read_with_retry(path: Path, read: Callable[[FeatureReader], T]) -> T:
+    """Run `read` on a file, and try once more before calling the file damaged.
+
+    This is for callers that discard damaged files, which a passing read error must not cause.
+    """
     with suppress(DamagedFileError), reading_features(path) as reader:
         return read(reader)
-    with path.open("rb") as file:  # Here, a disk that fails says so in plain terms.
+    with path.open("rb") as file:  # Without HDF5, a failing disk raises a plain OSError.
         while file.read(_CHECKSUM_BLOCK_BYTES):
             pass
     with reading_features(path) as reader:
@@ -323,4 +369,4 @@ def verified_header(path: Path) -> FeatureHeader:
         reader.verify()
         return reader.header()
 
-    return confirmed(path, read)
+    return read_with_retry(path, read)

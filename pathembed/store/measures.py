@@ -1,17 +1,15 @@
 """A slide's focus and appearance, kept beside its picture. They can be measured again."""
 
 import json
-import zipfile
-from contextlib import suppress
 from dataclasses import astuple, dataclass
 
 import numpy as np
 
-from pathembed.files import replacing
-from pathembed.slides.appearance import Appearance
 from pathembed.slides.focus import Focus, blurred_share
 from pathembed.slides.geometry import Box
-from pathembed.store.collection import Layout
+from pathembed.slides.overview import Appearance
+from pathembed.store.cache import Arrays, load_arrays, save_arrays
+from pathembed.store.layout import Layout
 from pathembed.store.records import SlideInfo
 
 SAMPLED_TILES = 128
@@ -20,7 +18,11 @@ _VERSION = 1
 
 @dataclass(frozen=True, eq=False)
 class Measures:
-    """`focus` has a value for each stored tile. `sampled` says that the slide was read for it."""
+    """What was measured of one slide.
+
+    `focus` has a value for each stored tile. If `sampled`, `qc` measured some, and the rest are
+    NaN.
+    """
 
     appearance: Appearance
     focus: Focus
@@ -32,32 +34,28 @@ class Measures:
 
 
 def blurred_share_of(slide: SlideInfo, focus: Focus) -> float | None:
-    """With the tiles that `embed` left out as blurred."""
+    """The share of blurred tiles, counting those that `embed` left out as blurred."""
     return blurred_share(focus, json.loads(slide.settings or "{}").get("blurred", 0))
 
 
 def write_measures(layout: Layout, slide: SlideInfo, measures: Measures) -> None:
     seen = measures.appearance
     facts = [seen.tissue_mm2, seen.ink_mm2, seen.stain, astuple(seen.box), measures.sampled]
-    with replacing(layout.measures_path(slide.slide_id)) as partial, partial.open("wb") as file:
-        np.savez(
-            file,
-            subject=_subject(slide),
-            facts=json.dumps(facts),
-            thumbnail=np.frombuffer(seen.thumbnail, np.uint8),
-            focus=measures.focus,
-        )
+    arrays: Arrays = {
+        "facts": np.array(json.dumps(facts)),
+        "thumbnail": np.frombuffer(seen.thumbnail, np.uint8),
+        "focus": measures.focus,
+    }
+    save_arrays(layout.measures_path(slide.slide_id), _subject(slide), arrays)
 
 
 def read_measures(layout: Layout, slide: SlideInfo) -> Measures | None:
     """None if they are missing, damaged, or of other tiles than the slide has now."""
-    unusable = suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
-    with unusable, layout.measures_path(slide.slide_id).open("rb") as file, np.load(file) as stored:
-        if stored["subject"] == _subject(slide):
-            tissue_mm2, ink_mm2, stain, box, sampled = json.loads(stored["facts"].item())
-            seen = Appearance(tissue_mm2, ink_mm2, stain, stored["thumbnail"].tobytes(), Box(*box))
-            return Measures(seen, stored["focus"], sampled)
-    return None
+    if not (stored := load_arrays(layout.measures_path(slide.slide_id), _subject(slide))):
+        return None
+    tissue_mm2, ink_mm2, stain, box, sampled = json.loads(stored["facts"].item())
+    seen = Appearance(tissue_mm2, ink_mm2, stain, stored["thumbnail"].tobytes(), Box(*box))
+    return Measures(seen, stored["focus"], sampled)
 
 
 def _subject(slide: SlideInfo) -> str:

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from pathembed.store.collection import Collection
+from pathembed.store.groups import hospital_of_slide
 from pathembed.store.records import SlideInfo
-from pathembed.store.shard_notes import leave_note
-from pathembed.summaries import warn_about
+from pathembed.store.shards import leave_note
+from pathembed.support.text import warn_about
 from pathembed.tables.joining import AnyTable, Join, join_metadata, read_metadata
 
 
@@ -30,22 +31,29 @@ def update_metadata(collection: Path | str, table: AnyTable, *, key: str | None 
         {slide.slide_id: slide.path for slide in slides},
         {slide.slide_id: slide.case_id for slide in slides},
         key,
+        {slide.slide_id: hospital_of_slide(slide) for slide in slides},
     )
     if not isinstance(table, Path | str):
         for slide in slides:
-            # An edited `Atlas.slides()` brings our own count back, which is no metadata.
+            # A DataFrame from `Atlas.slides()` has our own column `tiles`, which is not metadata.
             if join.values.get(slide.slide_id, {}).get("tiles") == str(slide.tiles):
                 del join.values[slide.slide_id]["tiles"]
     if any(opened.handover_folder.glob("*.json")):
-        # The shards' older notes are entered later, and would undo this.
+        # Waiting notes of shards are entered later, and would overwrite these values. A newer note
+        # puts them back.
         leave_note(opened, "metadata", join.values, [])
     with opened.catalogue(write=True) as catalogue:
         for slide_id, columns in join.values.items():
             catalogue.update_slide(slide_id, columns)
         catalogue.save_copy()
     warn_about(
-        "slides keep the scale they were tiled at, as only `embed --metadata` applies `mpp`",
-        [it.slide_id for it in slides if _other_scale(it, join.values.get(it.slide_id, {}))],
+        "slides keep the scale they were tiled at, as only `pathembed embed` applies a table's "
+        "`mpp`",
+        [
+            slide.slide_id
+            for slide in slides
+            if _other_scale(slide, join.values.get(slide.slide_id, {}))
+        ],
     )
     return join
 

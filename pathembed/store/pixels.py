@@ -3,15 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from pathembed.arrays import Pixels
 from pathembed.errors import SlideError
-from pathembed.slides.discovery import source_at
+from pathembed.slides.discovery import digest_of, source_at
 from pathembed.slides.failures import decoding
 from pathembed.slides.geometry import Box
-from pathembed.slides.identity import digest_of
 from pathembed.slides.images import load_image, resize
 from pathembed.slides.slide import Slide, open_slide
 from pathembed.store.records import StoredSlide
+from pathembed.support.arrays import Pixels
 
 # Boxes are in pixels, so any scale serves for a slide that never had one.
 _ANY_MPP = 0.5
@@ -22,9 +21,14 @@ def read_boxes(
 ) -> list[Pixels]:
     """Level-0 boxes of a stored slide, or the whole of a patch, `longest_px` on the longer side."""
     if stored.kind == "patch":
-        return [shrunk(load_image(_unchanged_path(stored)), longest_px)] * len(boxes)
+        return [read_patch(stored, longest_px)] * len(boxes)
     with open_stored(stored, icc=icc) as slide:
         return [read_box(slide, box, longest_px) for box in boxes]
+
+
+def read_patch(stored: StoredSlide, longest_px: int) -> Pixels:
+    """The whole image of a stored patch, at most `longest_px` on its longer side."""
+    return shrunk(load_image(_unchanged_path(stored)), longest_px)
 
 
 def open_stored(stored: StoredSlide, *, icc: bool = False) -> Slide:
@@ -57,5 +61,6 @@ def shrunk(pixels: Pixels, longest_px: int) -> Pixels:
 
 
 def fitted(box: Box, longest_px: int) -> tuple[int, int]:
+    """The width and height of `box`, scaled to `longest_px` on its longer side."""
     scale = longest_px / max(box.width, box.height)
     return max(1, round(box.width * scale)), max(1, round(box.height * scale))

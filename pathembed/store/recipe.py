@@ -1,11 +1,18 @@
-"""How a collection's vectors were made. Vectors of two recipes never mix."""
+"""How a collection's vectors were made, here or by another tool. Two recipes never mix."""
 
+import hashlib
 import json
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from typing import Self
 
 from pathembed.errors import RecipeError
 from pathembed.slides.tiling import Tiling
+from pathembed.store.records import SlideInfo
+
+MPP_AT_1X = 10
+"""The usual scale of scanners: 20× is 0.5 µm/px."""
+UNNAMED = "unnamed"
+"""The encoder of imported features, where neither their files nor the user named one."""
 
 
 @dataclass(frozen=True)
@@ -19,16 +26,8 @@ class Recipe:
     revision: str | None = None
     tiling: Tiling | None = None
 
-    @property
-    def format_version(self) -> int:
-        """The first version of catalogues and feature files that can hold it."""
-        return 3 if self.tiling and self.tiling.skip_blurred else 2
-
     def to_json(self) -> str:
-        values = asdict(self)
-        if self.tiling and not self.tiling.skip_blurred:
-            del values["tiling"]["skip_blurred"]
-        return json.dumps(values, sort_keys=True)
+        return json.dumps(asdict(self), sort_keys=True)
 
     @classmethod
     def from_json(cls, text: str) -> Self:
@@ -37,12 +36,15 @@ class Recipe:
             values["tiling"] = Tiling(**{**tiling, "field_um": tuple(tiling["field_um"])})
         return cls(**values)
 
+    def has_same_model(self, other: "Recipe") -> bool:
+        return (other.fingerprint, other.dim) == (self.fingerprint, self.dim)
+
     def require_same_model(self, other: "Recipe") -> None:
         """Refuse `other` unless its vectors can be compared with this recipe's."""
-        if (other.fingerprint, other.dim) != (self.fingerprint, self.dim):
+        if not self.has_same_model(other):
             raise RecipeError(
-                f"The collection holds vectors of {self._model()}, which cannot be mixed with "
-                f"those of {other._model()}. Use the same model, or another collection."
+                f"The collection holds vectors of {self.model_title}, which cannot be mixed with "
+                f"those of {other.model_title}. Use the same model, or another collection."
             )
 
     def require_same(self, other: "Recipe") -> None:
@@ -55,7 +57,7 @@ class Recipe:
             )
 
     def tiling_changes(self, other: "Recipe") -> dict[str, str]:
-        """A phrase for each tiling option that differs, by its name. "There" is this recipe."""
+        """A phrase for each tiling option that differs, by name. In it, "there" is this recipe."""
         return {
             field.name: f"{field.name} is {ours} there, not {theirs}"
             for field in fields(Tiling)
@@ -63,5 +65,60 @@ class Recipe:
             != (theirs := getattr(other.tiling, field.name, None))
         }
 
-    def _model(self) -> str:
+    @property
+    def model_title(self) -> str:
+        """The model, as messages name it."""
         return f"{self.encoder} (fingerprint {self.fingerprint[:12]}, {self.dim} wide)"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    """The tool and settings that made imported features. Only bags of one origin are mixed.
+
+    For TRIDENT, `tile_um` is nominal.
+    """
+
+    tool: str
+    encoder: str
+    tile_px: int | None = None
+    tile_um: float | None = None
+    overlap_px: int = field(default=0, compare=False)
+
+    def recipe(self, dim: int) -> Recipe:
+        """The fingerprint includes the tool, as one encoder gives other vectors in another tool."""
+        identity = json.dumps(
+            ["imported", self.tool, self.encoder, self.tile_px, self.tile_um, dim]
+        )
+        return Recipe(self.encoder, hashlib.sha256(identity.encode()).hexdigest(), dim)
+
+    def __str__(self) -> str:
+        tile = f", tiles of {self.tile_um:g} µm" if self.tile_um else ""
+        pixels = f", {self.tile_px} px" if self.tile_px else ""
+        return f"{self.tool.upper()}, {self.encoder} encoder{tile}{pixels}"
+
+
+@dataclass(frozen=True)
+class ImportSettings:
+    """An imported slide's `settings`.
+
+    With `coords_in_um`, the slide's scale was unknown, and its coordinates count whole µm.
+    """
+
+    origin: Origin
+    coords_in_um: bool
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), sort_keys=True)
+
+    @classmethod
+    def of(cls, slide: SlideInfo) -> Self | None:
+        if slide.kind != "imported" or not slide.settings:
+            return None
+        values = json.loads(slide.settings)
+        return cls(Origin(**values["origin"]), values["coords_in_um"])
+
+
+def coords_in_um(slide: SlideInfo) -> bool:
+    """Whether a slide's coordinates are µm in place of level-0 pixels."""
+    settings = ImportSettings.of(slide)
+    return settings is not None and settings.coords_in_um

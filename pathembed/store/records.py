@@ -1,4 +1,4 @@
-"""What a collection knows about a slide, and the rows that it keeps of one."""
+"""What a collection knows about a slide, the rows that it keeps, and what a transfer did."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -7,8 +7,9 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pathembed.arrays import Integers, Vectors
-from pathembed.summaries import brief
+from pathembed.errors import Failure
+from pathembed.support.arrays import Integers, Vectors
+from pathembed.support.text import brief
 
 Kind = Literal["slide", "patch", "imported"]
 
@@ -36,7 +37,7 @@ class SlideInfo:
     origin_y_px: int = 0
 
     def info(self) -> "SlideInfo":
-        """Without what only a catalogue knows."""
+        """The record as a feature file holds it, without what the catalogue adds."""
         return SlideInfo(**{field.name: getattr(self, field.name) for field in fields(SlideInfo)})
 
 
@@ -61,6 +62,11 @@ class StoredSlide(SlideInfo):
 
     def __repr__(self) -> str:
         return brief(self, "slide_id", "case_id", "tiles")
+
+    @property
+    def rows(self) -> Integers:
+        """The numbers of its rows in `file`."""
+        return self.first_row + np.arange(self.tiles)
 
 
 @dataclass(frozen=True)
@@ -99,11 +105,27 @@ class Footprints(NamedTuple):
     labels: Sequence[str]
 
 
-@dataclass(frozen=True)
-class TileBlock:
-    """Some rows of one file, with each row's number in the file and its slide's key."""
+@dataclass(frozen=True, kw_only=True)
+class Transfer:
+    """What an import, dump, merge or relink did.
 
-    file: StoredFile
-    rows: Integers
-    slide_keys: Integers
-    tiles: Tiles
+    `embedded` counts the slides that were written or relinked, and is named as in `embed`'s report.
+    `tiles` counts the tiles written, and `runtime` is the format of the files.
+    """
+
+    embedded: int
+    skipped: int
+    failed: list[Failure]
+    tiles: int
+    seconds: float
+    runtime: str
+
+    def __repr__(self) -> str:
+        return brief(
+            self,
+            "tiles",
+            "seconds",
+            embedded=self.embedded,
+            skipped=self.skipped,
+            failed=len(self.failed),
+        )

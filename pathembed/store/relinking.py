@@ -8,14 +8,12 @@ from itertools import takewhile
 from pathlib import Path
 
 from pathembed.errors import Failure, SlideError, UsageError
-from pathembed.files import as_path, exists, explained
-from pathembed.progress import progress_bar
-from pathembed.slides.discovery import Source, discover
-from pathembed.slides.identity import digest_of, stamp_of
+from pathembed.slides.discovery import Source, digest_of, discover, stamp_of
 from pathembed.slides.slide import open_slide
-from pathembed.store.records import SlideInfo
-from pathembed.store.transfer import Transfer
+from pathembed.store.records import SlideInfo, Transfer
 from pathembed.store.writer import writing
+from pathembed.support.files import as_path, exists, explained
+from pathembed.support.progress import progress_bar
 
 
 def relink(folder: Path | str, collection: Path | str, *, progress: bool = False) -> Transfer:
@@ -37,7 +35,7 @@ def relink(folder: Path | str, collection: Path | str, *, progress: bool = False
                 failed.append(Failure(source.path, explained(error)))
         slides, moves = writer.collection.known_slides(), []
         names = {Path(slide.path or "").name for slide in slides}
-        paths = ((Path(it.path), it.reason) for it in found.unreadable)
+        paths = ((Path(failure.path), failure.reason) for failure in found.unreadable)
         failed += [
             Failure(path, why) for path, why in paths if path.name in names or not path.is_file()
         ]
@@ -56,10 +54,10 @@ def relink(folder: Path | str, collection: Path | str, *, progress: bool = False
         with writer.collection.catalogue(write=True) as catalogue:
             for move in moves:
                 catalogue.relink_slide(*move)
-    lacking = sum(isinstance(failure.path, str) for failure in failed)
+    not_found = sum(isinstance(failure.path, str) for failure in failed)
     return Transfer(
         embedded=len(moves),
-        skipped=len(slides) - len(moves) - lacking,
+        skipped=len(slides) - len(moves) - not_found,
         failed=failed,
         tiles=0,
         seconds=time.monotonic() - started,
@@ -70,6 +68,7 @@ def relink(folder: Path | str, collection: Path | str, *, progress: bool = False
 def _new_place(
     slide: SlideInfo, by_digest: Mapping[str, Sequence[Source]], namesakes: Sequence[Source]
 ) -> Source | None:
+    """The file that a slide has moved to, or None if it has not moved or cannot be told."""
     if slide.kind == "imported":
         same = [source for source in namesakes if _has_size_of(source, slide)]
         if len(same) > 1:
@@ -79,8 +78,8 @@ def _new_place(
     old = Path(slide.path or "")
     if any(source.path == old for source in same):
         return None
-    # Of twins, the one whose path ends as the old one did. A file that is still there has not
-    # been renamed.
+    # Among copies, take the one whose path ends most like the old one. If the old file is still
+    # there, a copy under another name is not its new place.
     best = max(same, key=lambda source: _shared_ending(source.path, old), default=None)
     renamed = best and best.path.name != old.name
     return None if renamed and slide.path and exists(old) else best
@@ -92,7 +91,7 @@ def _shared_ending(first: Path, second: Path) -> int:
 
 
 def _has_size_of(source: Source, slide: SlideInfo) -> bool:
-    """Of an imported slide's image, only the name and the size are known."""
+    """Whether an image has an imported slide's size, as its content was never recorded."""
     with suppress(SlideError), open_slide(source.path, mpp=slide.mpp) as opened:
         return (opened.width_px, opened.height_px) == (slide.width_px, slide.height_px)
     return False

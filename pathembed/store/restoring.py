@@ -1,4 +1,4 @@
-"""Giving a collection a catalogue: a new one, its saved copy, or one made from its files."""
+"""Restoring a lost or damaged catalogue, from its copy or else from the feature files."""
 
 import logging
 from contextlib import suppress
@@ -6,7 +6,6 @@ from datetime import datetime
 from pathlib import Path
 
 from pathembed.errors import CollectionError, DamagedCatalogueError, DamagedFileError
-from pathembed.files import exists, files_in, replacing
 from pathembed.store.catalogue import (
     CATALOGUE_NAME,
     COPY_NAME,
@@ -15,9 +14,10 @@ from pathembed.store.catalogue import (
     is_whole,
     transaction,
 )
-from pathembed.store.collection import Layout
-from pathembed.store.features import FeatureReader, confirmed
+from pathembed.store.features import FeatureReader, read_with_retry
+from pathembed.store.layout import Layout
 from pathembed.store.recipe import Recipe
+from pathembed.support.files import exists, files_in, replacing
 
 log = logging.getLogger(__name__)
 
@@ -34,9 +34,13 @@ def set_aside_if_damaged(folder: Path) -> None:
 
 
 def provide_catalogue(layout: Layout, recipe: Recipe | None, *, accept_loss: bool) -> None:
-    """For a folder that has none. Only with `accept_loss` may metadata be lost by it."""
+    """Give a folder that lacks one a catalogue: from its copy, from its feature files, or empty.
+
+    A catalogue made from the files has no metadata, so that needs `accept_loss` if there was one
+    before.
+    """
     path, copy = layout.folder / CATALOGUE_NAME, layout.folder / COPY_NAME
-    # SQLite would play the lost catalogue's journal into the new one.
+    # Otherwise SQLite would apply the lost catalogue's journal to the new one.
     Path(f"{path}-journal").unlink(missing_ok=True)
     if exists(copy) and is_whole(content := copy.read_bytes()):
         with replacing(path) as partial:
@@ -53,14 +57,14 @@ def provide_catalogue(layout: Layout, recipe: Recipe | None, *, accept_loss: boo
         stored.require_same(recipe)
     if not (recipe := stored or recipe):
         raise CollectionError(
-            f"{layout.folder} has no sound catalogue, and nothing to restore one from."
+            f"{layout.folder} has no intact catalogue, and nothing to restore one from."
         )
     if stored and not files_in(layout.handover_folder, ".json"):
         had_one = any(map(exists, (copy, layout.index_folder, layout.pictures_folder)))
         if had_one and not accept_loss:
             raise CollectionError(
                 f"{layout.folder} has lost its {CATALOGUE_NAME}, which held the metadata, and has "
-                "no sound copy of it. Put it back from a backup, or run `pathembed reindex` to go "
+                "no intact copy of it. Put it back from a backup, or run `pathembed reindex` to go "
                 "on without the metadata."
             )
         log.warning("The catalogue is missing. It is rebuilt without the metadata it held.")
@@ -71,5 +75,5 @@ def recipe_of_files(folder: Path) -> Recipe | None:
     """The recipe in the first readable feature file, for a folder that has no catalogue."""
     for path in files_in(Layout(folder).features_folder, ".h5"):
         with suppress(DamagedFileError):
-            return confirmed(path, FeatureReader.header).provenance.recipe
+            return read_with_retry(path, FeatureReader.header).provenance.recipe
     return None

@@ -1,12 +1,13 @@
 """Changing a collection, one writer at a time.
 
-A file is renamed into place first and catalogued second. Each writer starts by taking in what
-the last one left between the two, so a kill at any moment loses at most an unfinished file.
+A file is renamed into place first and catalogued second. Each writer starts by taking in what the
+last one left between the two, so a kill at any moment loses at most an unfinished file.
 """
 
 import errno
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import compress
@@ -14,29 +15,37 @@ from pathlib import Path
 
 import numpy as np
 
-from pathembed.errors import CollectionError, DamagedFileError, RecipeError
-from pathembed.files import PARTIAL_SUFFIX, exists, explained, files_in
-from pathembed.store.catalogue import COPY_NAME
-from pathembed.store.collection import Collection, Layout
+from pathembed.errors import (
+    CollectionError,
+    DamagedFileError,
+    RecipeError,
+    UnusableFileError,
+)
+from pathembed.store.catalogue import (
+    COPY_NAME,
+)
+from pathembed.store.collection import Collection
 from pathembed.store.features import (
     FeatureHeader,
     FeatureReader,
     Provenance,
-    confirmed,
     new_patch_file_name,
+    read_with_retry,
     slide_file_name,
     verified_header,
     write_features,
 )
-from pathembed.store.locks import holding
+from pathembed.store.layout import Layout, holding
 from pathembed.store.recipe import Recipe
 from pathembed.store.records import SlideInfo, StoredFile, StoredSlide, Tiles
 from pathembed.store.restoring import provide_catalogue, recipe_of_files, set_aside_if_damaged
-from pathembed.store.shard_notes import apply_notes, require_no_shards, take_in_replacements
-from pathembed.store.twins import warn_of_twins
-from pathembed.summaries import warn_about
+from pathembed.store.shards import apply_notes, require_no_shards, take_in_replacements
+from pathembed.support.files import PARTIAL_SUFFIX, exists, explained, files_in
+from pathembed.support.text import warn_about
 
 log = logging.getLogger(__name__)
+
+
 Metadata = Mapping[str, Mapping[str, str]]
 """Columns and their values, by slide id."""
 
@@ -45,14 +54,14 @@ Metadata = Mapping[str, Mapping[str, str]]
 def writing(
     folder: Path, purpose: str, recipe: Recipe | None = None, *, repair: bool = False
 ) -> Iterator["Writer"]:
-    """Take the collection for `purpose`. With a `recipe`, create it or require that recipe.
+    """Lock the collection for `purpose`. With a `recipe`, create it or require that recipe.
 
     With `repair`, a damaged catalogue is replaced, even if that loses its metadata.
     """
     layout = Layout(folder)
     if not (Collection.exists(folder) or exists(folder / COPY_NAME) or recipe_of_files(folder)):
         if recipe is None:
-            Collection(folder)  # Says what is missing.
+            Collection(folder)  # This raises the error that says what is missing.
         layout.require_unclaimed()
     with _explaining_full_disk(folder), holding(folder, "write", purpose, wait_s=1):
         require_no_shards(folder)
@@ -61,7 +70,8 @@ def writing(
         if not Collection.exists(folder):
             provide_catalogue(layout, recipe, accept_loss=repair)
         elif recipe and stored_recipe(folder) is None:
-            _start_over(Collection(folder), recipe)
+            with layout.catalogue(write=True) as catalogue:  # It is empty, so takes any recipe.
+                catalogue.set_recipe(recipe)
         collection = Collection(folder)
         if recipe:
             collection.recipe.require_same(recipe)
@@ -72,7 +82,7 @@ def writing(
         finally:
             _save_copy(collection)
         if writer.added:
-            warn_of_twins(collection.slides(), writer.added, collection)
+            warn_of_copies(collection.slides(), writer.added, collection)
 
 
 def _save_copy(collection: Collection) -> None:
@@ -106,26 +116,9 @@ def stored_recipe(folder: Path) -> Recipe | None:
     return recipe_of_files(folder)
 
 
-def _start_over(collection: Collection, recipe: Recipe) -> None:
-    with collection.catalogue(write=True) as catalogue:
-        catalogue.set_recipe(recipe)
-
-
-def file_stamp(path: Path) -> str:
-    status = path.stat()
-    return f"{status.st_size}:{status.st_mtime_ns}"
-
-
-def _namesake(header: FeatureHeader, owners: Mapping[str, SlideInfo]) -> str | None:
-    """An id in a file from elsewhere that would take over another image's case and metadata."""
-    for slide in header.slides:
-        owner = owners.get(slide.slide_id, slide)
-        if owner.path != slide.path and owner.digest != slide.digest:
-            return slide.slide_id
-    return None
-
-
 class Writer:
+    """Adds feature files to a locked collection. `added` collects the ids of their slides."""
+
     def __init__(self, collection: Collection) -> None:
         self.collection = collection
         self.added: set[str] = set()
@@ -173,9 +166,9 @@ class Writer:
             file = known.get(name)
             if file and stamps[file.key] == file_stamp(path):
                 continue
-            header = self._sound_header(path)
+            header = self._intact_header(path)
             if header is None:
-                if file and not self._keep_sound_patches(file):
+                if file and not self._keep_intact_patches(file):
                     self._forget(file)
             elif file and file.write_id == header.write_id:
                 with collection.catalogue(write=True) as catalogue:
@@ -205,28 +198,33 @@ class Writer:
         with self.collection.catalogue() as catalogue:
             files = catalogue.files_with_dead_rows()
         for file in files:
-            if not self._keep_sound_patches(file):
+            if not self._keep_intact_patches(file):
                 (self.collection.features_folder / file.name).unlink(missing_ok=True)
                 self._forget(file)
 
-    def _keep_sound_patches(self, file: StoredFile) -> bool:
-        """Write a file of patches anew, with its catalogued ones that pass. False if none do."""
+    def _keep_intact_patches(self, file: StoredFile) -> bool:
+        """Rewrite a file of patches with only those that are catalogued and undamaged.
+
+        Returns False, and writes nothing, if there are none.
+        """
         with self.collection.catalogue() as catalogue:
-            patches = [it for it in catalogue.slides(file_key=file.key) if it.kind == "patch"]
+            patches = [
+                slide for slide in catalogue.slides(file_key=file.key) if slide.kind == "patch"
+            ]
         patches.sort(key=lambda patch: patch.first_row)
 
         def read(reader: FeatureReader) -> tuple[Provenance, list[StoredSlide], Tiles]:
             if reader.write_id != file.write_id:
                 raise ValueError("it is not the file in the catalogue")
             rows = np.array([patch.first_row for patch in patches])
-            sound = reader.sound_rows()[rows]
-            return reader.provenance(), list(compress(patches, sound)), reader.read(rows[sound])
+            intact = reader.intact_rows()[rows]
+            return reader.provenance(), list(compress(patches, intact)), reader.read(rows[intact])
 
         path = self.collection.features_folder / file.name
         kept: list[StoredSlide] = []
         with suppress(DamagedFileError):
             if patches:
-                provenance, kept, tiles = confirmed(path, read)
+                provenance, kept, tiles = read_with_retry(path, read)
         lost = {patch.slide_id for patch in patches} - {patch.slide_id for patch in kept}
         warn_about("patches have damaged features, so embed them again", sorted(lost))
         if kept:
@@ -236,7 +234,7 @@ class Writer:
                 catalogue.add_file(file.name, header, file_stamp(path))
         return bool(kept)
 
-    def _sound_header(self, path: Path) -> FeatureHeader | None:
+    def _intact_header(self, path: Path) -> FeatureHeader | None:
         """The header of a file that is whole and of this collection's recipe."""
         try:
             header = verified_header(path)
@@ -246,7 +244,7 @@ class Writer:
                 raise RecipeError(f"It holds the slide {first.slide_id!r} under another name.")
         except DamagedFileError as error:
             log.warning(
-                "%s is damaged (%s), so what fails in it is left out.", path, error.__cause__
+                "%s is damaged (%s), so its damaged slides are left out.", path, error.__cause__
             )
             return None
         except RecipeError as error:
@@ -258,3 +256,51 @@ class Writer:
         if file:
             with self.collection.catalogue(write=True) as catalogue:
                 catalogue.forget_file(file.key)
+
+
+def file_stamp(path: Path) -> str:
+    status = path.stat()
+    return f"{status.st_size}:{status.st_mtime_ns}"
+
+
+def _namesake(header: FeatureHeader, owners: Mapping[str, SlideInfo]) -> str | None:
+    """An id in a foreign file that belongs to another image here, and would take its metadata."""
+    for slide in header.slides:
+        owner = owners.get(slide.slide_id, slide)
+        if owner.path != slide.path and owner.digest != slide.digest:
+            return slide.slide_id
+    return None
+
+
+def warn_of_copies(
+    slides: Iterable[SlideInfo], new_ids: Set[str], collection: Collection | None = None
+) -> None:
+    """Name the slides that are copies of one scan, if one of the copies is among the `new_ids`.
+
+    Other tools write a slide's name into its file, so imported ones are compared by their vectors.
+    """
+    groups: dict[Hashable, list[SlideInfo]] = defaultdict(list)
+    for slide in slides:
+        if slide.kind == "imported" and slide.tiles:
+            groups[slide.tiles].append(slide)
+        elif slide.digest and slide.kind != "imported":
+            groups[slide.digest].append(slide)
+    copies: dict[Hashable, list[str]] = defaultdict(list)
+    for key, members in groups.items():
+        if len(members) > 1 and any(slide.slide_id in new_ids for slide in members):
+            for slide in members:
+                copies[key, _content(slide, collection)].append(slide.slide_id)
+    warn_about(
+        "sets of duplicates, each one scan under several ids, would find each other and may span "
+        "a fold. `pathembed remove` all but one of each",
+        [" = ".join(sorted(ids)) for ids in copies.values() if len(ids) > 1 and new_ids & set(ids)],
+    )
+
+
+def _content(slide: SlideInfo, collection: Collection | None) -> Hashable:
+    """What tells copies apart: a few vectors of an imported slide, or else the image's digest."""
+    if slide.kind == "imported" and collection and isinstance(slide, StoredSlide):
+        rows = slide.first_row + np.unique([0, slide.tiles // 2, slide.tiles - 1])
+        with suppress(UnusableFileError):
+            return collection.reader.read(slide.file, rows).features.tobytes()
+    return slide.digest

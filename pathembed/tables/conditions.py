@@ -1,18 +1,23 @@
-"""The conditions of `--where`, and which of a column's values meet them."""
+"""Parsing the conditions of `--where`, and finding which of a column's values meet them.
+
+`store.selection` applies them to a collection.
+"""
 
 import math
 import operator
 import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from collections.abc import Collection as Several
-from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias, cast
 
-from pathembed.errors import UsageError
+from pathembed.errors import Message, UsageError
 from pathembed.tables.cells import as_label, number, plain, ungrouped
+from pathembed.tables.cohort import spelling
 from pathembed.tables.reading import column_name
 
 Operator = Literal["=", "!=", "<", "<=", ">", ">="]
+Key = Callable[[str], str]
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _CONDITION = re.compile(r"(.+?)(!=|<=|>=|=|<|>)(.*)", re.DOTALL)
 # Without leading zeros: 007 is a code, and does not equal 7.
@@ -30,17 +35,27 @@ class Condition:
     def __post_init__(self) -> None:
         object.__setattr__(self, "column", column_name(self.column))
         if self.operator in _ORDERINGS and math.isnan(number(self.value)):
-            raise UsageError(f"--where {self}: {self.operator} needs a number after it.")
+            raise UsageError(
+                Message("{where} {}: {} needs a number after it.", self, self.operator)
+            )
 
     def __str__(self) -> str:
         return f"{self.column}{self.operator}{self.value}"
+
+    @property
+    def key(self) -> Key:
+        """What two equal values have in common. Only ids are told apart by their capitals."""
+        return plain if self.column in ("slide_id", "case_id") else spelling
 
     @classmethod
     def parse(cls, text: str) -> "Condition":
         if not (match := _CONDITION.fullmatch(text)):
             raise UsageError(
-                f"--where {text!r} is not a condition. Write COLUMN=VALUE, COLUMN=A,B, "
-                "COLUMN=LOW..HIGH, or use !=, <, <=, > or >=."
+                Message(
+                    "{where} {!r} is not a condition. Write COLUMN=VALUE, COLUMN=A,B, "
+                    "COLUMN=LOW..HIGH, or use !=, <, <=, > or >=.",
+                    text,
+                )
             )
         return cls(match[1], cast(Operator, match[2]), match[3].strip())
 
@@ -51,92 +66,113 @@ Where: TypeAlias = str | Condition | Sequence[str | Condition] | Mapping[str, ob
 
 def conditions_of(where: Where | None) -> list[Condition]:
     if isinstance(where, Mapping):
-        return [Condition(name, "=", str(it)) for name in where for it in _wanted(name, where)]
+        return [
+            Condition(name, "=", str(value)) for name in where for value in _wanted(name, where)
+        ]
     written = [where] if isinstance(where, str | Condition) else where or ()
-    return [Condition.parse(it) if isinstance(it, str) else it for it in written]
+    return [
+        Condition.parse(condition) if isinstance(condition, str) else condition
+        for condition in written
+    ]
 
 
 def _wanted(column: str, where: Mapping[str, object]) -> list[object]:
     value = where[column]
     values = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     if not values:
-        raise UsageError(f"`where` lists no value for {column}.")
+        raise UsageError(Message("{where} lists no value for {}.", column))
     return values
 
 
 def accepted(
     conditions: Sequence[Condition], values: Several[str], *, tolerance: float = 0
 ) -> set[str]:
-    """Those of a column's `values` that meet any of the = conditions, and all of the others.
+    """Those of a column's `values` that meet one of the = conditions, and every other condition.
 
-    Numbers are equal within the share `tolerance`.
+    Numbers count as equal within the relative `tolerance`.
     """
-    equal = [_equal(it.value, values, tolerance) for it in conditions if it.operator == "="]
+    equal = [
+        _equal(condition.value, values, tolerance, condition.key)
+        for condition in conditions
+        if condition.operator == "="
+    ]
     kept = set().union(*equal) if equal else set(values)
     for condition in conditions:
         if condition.operator == "!=":
-            kept -= _equal(condition.value, values, tolerance)
+            kept -= _equal(condition.value, values, tolerance, condition.key)
         elif compare := _ORDERINGS.get(condition.operator):
             bound = number(condition.value)
-            kept = {it for it in kept if compare(_snapped(it, bound, tolerance), bound)}
+            kept = {value for value in kept if compare(_snapped(value, bound, tolerance), bound)}
     return kept
 
 
 def unmatched(conditions: Sequence[Condition], values: Several[str], tolerance: float) -> list[str]:
     """The values that = and != name and the column lacks, which may be typing errors."""
-    named = (it.value for it in conditions if it.operator in ("=", "!="))
-    items = (item for text in named for item in _items(text, values))
-    return [item for item in items if not _equal(item, values, tolerance)]
+    return [
+        item
+        for condition in conditions
+        if condition.operator in ("=", "!=")
+        for item in _items(condition.value, values, condition.key)
+        if not _equal(item, values, tolerance, condition.key)
+    ]
 
 
 def second_condition(items: Iterable[str]) -> str | None:
-    """The item of a list that is a condition itself, as in `site=lip,age>40`."""
+    """The first item of a list of values that is itself a condition, as in `site=lip,age>40`."""
     return next(filter(_CONDITION.fullmatch, items), None)
 
 
 def not_numbers(conditions: Sequence[Condition], values: Several[str]) -> list[str]:
-    """The values that a comparison passes over, though they are not marked as missing."""
-    ranges = (it for it in conditions if ".." in it.value and it.value not in values)
-    if not (any(it.operator in _ORDERINGS for it in conditions) or any(ranges)):
+    """The values that a numeric condition skips, as they are neither numbers nor missing."""
+    ranges = (
+        condition
+        for condition in conditions
+        if ".." in condition.value and condition.value not in values
+    )
+    if not (any(condition.operator in _ORDERINGS for condition in conditions) or any(ranges)):
         return []
-    return sorted(it for it in values if as_label(it) and math.isnan(number(it)))
+    return sorted(value for value in values if as_label(value) and math.isnan(number(value)))
 
 
-def _equal(text: str, values: Several[str], tolerance: float) -> set[str]:
-    # A value of the column is never taken apart: diagnoses have commas in their names.
-    alike = {it for it in values if plain(it) == plain(text)}
+def _equal(text: str, values: Several[str], tolerance: float, key: Key) -> set[str]:
+    """The `values` that equal `text`, which may be one value, a list or a range."""
+    # A value of the column is not split, as diagnoses have commas in their names.
+    wanted = key(text)
+    alike = {value for value in values if key(value) == wanted}
     if alike and not _QUANTITY.fullmatch(ungrouped(text)):
         return alike
     text = ungrouped(text) if alike else text
     if "," in text:
-        return set().union(*(_equal(item, values, tolerance) for item in _items(text, values)))
+        items = _items(text, values, key)
+        return set().union(*(_equal(item, values, tolerance, key) for item in items))
     if ".." in text:
         start, _, stop = text.partition("..")
         low, high = number(start or "-inf"), number(stop or "inf")
         if low > high:
             raise UsageError(f"The range {text} is empty. Put its lower end first.")
         return {
-            it
-            for it in values
-            if low <= _snapped(it, low, tolerance) and _snapped(it, high, tolerance) <= high
+            value
+            for value in values
+            if low <= _snapped(value, low, tolerance) and _snapped(value, high, tolerance) <= high
         }
     if not _QUANTITY.fullmatch(text):
         return set()
-    quantities = (it for it in values if _QUANTITY.fullmatch(ungrouped(it)))
-    return {it for it in quantities if _snapped(it, float(text), tolerance) == float(text)}
+    quantities = (value for value in values if _QUANTITY.fullmatch(ungrouped(value)))
+    return {value for value in quantities if _snapped(value, float(text), tolerance) == float(text)}
 
 
-def _items(text: str, values: Several[str]) -> list[str]:
+def _items(text: str, values: Several[str], key: Key) -> list[str]:
     """Split at commas, except for those inside one of the column's values."""
-    parts, items, values = plain(text).split(","), [], set(map(plain, values))
+    parts, items, values = plain(text).split(","), [], set(map(key, values))
     while parts:
         runs = range(len(parts), 1, -1)
-        length = next((n for n in runs if ",".join(parts[:n]).strip() in values), 1)
+        length = next((n for n in runs if key(",".join(parts[:n]).strip()) in values), 1)
         items.append(",".join(parts[:length]).strip())
         del parts[:length]
     return [item for item in items if item]
 
 
 def _snapped(text: str, target: float, tolerance: float) -> float:
+    """The number in `text`, or `target` itself if it is within the relative `tolerance` of that."""
     value = number(text)
     return target if math.isclose(value, target, rel_tol=tolerance) else value

@@ -4,21 +4,43 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from pathembed.tables.cells import as_label, ungrouped
+from pathembed.tables.cohort import Row
 from pathembed.tables.reading import Table, table_of
 
 if TYPE_CHECKING:
     import pandas as pd
 
-Row = Mapping[str, str]
+
+T = TypeVar("T")
 
 # Leading zeros make a code, and past 15 digits a float would change the number.
 _NUMBER = re.compile(r"[-+]?((0|[1-9]\d{0,14})(\.\d*)?|\.\d+)([eE][-+]?\d{1,2})?", re.ASCII)
-# As pandas, and as Excel and R, write them.
+# pandas writes True and False, and Excel and R write them in capitals.
 _TRUTHS = {"True": True, "False": False, "TRUE": True, "FALSE": False}
 _ID_COLUMN = re.compile(r"(.*[_.-])?(id|barcode|mrn|accession)")
+
+
+class ResultList(list[T]):
+    """A list of results that a notebook shows as a table."""
+
+    _html_options: ClassVar[Mapping[str, Any]] = {}
+
+    def table(self) -> tuple[list[str], list[list[object]]]:
+        """A header, and a row for each result."""
+        raise NotImplementedError
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A row for each result."""
+        import pandas as pd
+
+        header, rows = self.table()
+        return pd.DataFrame(rows, columns=header)
+
+    def _repr_html_(self) -> str:
+        return str(self.to_frame().to_html(index=False, **self._html_options))
 
 
 def numeric_columns(rows: Iterable[Row]) -> set[str]:
@@ -37,7 +59,7 @@ def numeric_columns(rows: Iterable[Row]) -> set[str]:
 def frame_with_metadata(
     own: Mapping[str, Any], metadata: Sequence[Row], numeric: set[str]
 ) -> "pd.DataFrame":
-    """Our `own` columns, then the user's. One of theirs that has a name of ours gets a prefix."""
+    """A DataFrame of our `own` columns and then the user's, with a prefix where names clash."""
     import pandas as pd
 
     columns = dict(own)
@@ -68,5 +90,5 @@ def table_of_frame(frame: "pd.DataFrame", *, needs: Sequence[str]) -> Table:
 
 
 def _cell_text(value: object) -> str:
-    """pandas turns a column of whole numbers into floats as soon as one is missing."""
+    """A value as text. 7.0 becomes 7, as pandas makes floats of integers if one is missing."""
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)

@@ -1,7 +1,7 @@
-"""Joining a table of cases and clinical columns to slides."""
+"""Joining a table of cases and clinical columns to slides: by id, path, case or TCGA barcode."""
 
-import logging
 import os
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -10,35 +10,42 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-from pathembed.errors import TableError, UsageError
-from pathembed.files import as_path
-from pathembed.summaries import brief, some_names, warn_about
+from pathembed.errors import Message, Option, TableError, UsageError
+from pathembed.support.file_names import strip_slide_extension
+from pathembed.support.files import absolute, as_path, sampled_digest
+from pathembed.support.text import brief, some_names, warn_about
 from pathembed.tables.cells import as_label, loose_id
+from pathembed.tables.cohort import (
+    GDC_PATIENT_COLUMNS,
+    PATIENT_COLUMNS,
+    hospital_of,
+    spelling,
+    tcga_patient,
+)
 from pathembed.tables.frames import table_of_frame
-from pathembed.tables.matching import Matcher, tcga_patient
 from pathembed.tables.reading import ALIASES, NoHeaderError, Table, column_name, read_table
 
 if TYPE_CHECKING:
     import pandas as pd
 
+
 AnyTable: TypeAlias = "Path | str | pd.DataFrame"
-log = logging.getLogger(__name__)
 _KEYS = ("slide_id", "path", "case_id")
-_GDC_KEYS = ("case_submitter_id", "cases.submitter_id")
-_PATIENT_KEYS = (*_GDC_KEYS, "patient_id", "bcr_patient_barcode", "submitter_id")
-# What each column names, in the order of trial. Slideflow has `slide`, and cBioPortal `sample_id`.
+# Other columns to join on, in the order in which they are tried, and whether each names slides or
+# cases. Slideflow has `slide`, and cBioPortal `sample_id`.
 _FURTHER_KEYS = {
     "slide": "slide_id",
     "case_id": "case_id",
     "file_name": "slide_id",
     "sample_id": "slide_id",
-    **dict.fromkeys(_PATIENT_KEYS, "case_id"),
+    **dict.fromkeys(PATIENT_COLUMNS, "case_id"),
 }
+_FEATURE_FILE = re.compile(r"\.(h5|hdf5|pth?|np[yz])\Z", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Join:
-    """Columns by slide id, and what found no partner on either side."""
+    """The columns by slide id, and the rows and slides that matched nothing."""
 
     values: dict[str, dict[str, str]]
     rows_without_slide: list[str]
@@ -53,8 +60,65 @@ class Join:
         )
 
 
+class Matcher:
+    """Finds the slides that a cell names, with a method for each kind of key.
+
+    `paths` and `cases` are by slide id.
+    """
+
+    def __init__(
+        self, table: Table, paths: Mapping[str, str | None], cases: Mapping[str, str]
+    ) -> None:
+        self._table, self._paths = table, paths
+        self._by_id: dict[str, list[str]] = defaultdict(list)
+        self._by_path: dict[str | None, list[str]] = defaultdict(list)
+        self._by_case: dict[str, list[str]] = defaultdict(list)
+        self._by_patient: dict[str | None, list[str]] = defaultdict(list)
+        for slide_id, path in paths.items():
+            self._by_id[loose_id(slide_id)].append(slide_id)
+            self._by_path[path].append(slide_id)
+            self._by_case[loose_id(cases.get(slide_id, slide_id))].append(slide_id)
+            self._by_patient[tcga_patient(slide_id)].append(slide_id)
+
+    def case_id(self, cell: str) -> list[str]:
+        return list(dict.fromkeys([*self._by_case.get(loose_id(cell), []), *self._barcode(cell)]))
+
+    def slide_id(self, cell: str) -> list[str]:
+        forward = cell.replace("\\", "/")
+        # STAMP's tables give the feature file's path.
+        bag = _FEATURE_FILE.sub("", forward)
+        spellings = [cell, forward, strip_slide_extension(bag)]
+        if bag != forward:
+            spellings.append(strip_slide_extension(bag.rpartition("/")[2]))
+        exact = [name for name in spellings if name in self._paths][:1]
+        loose = (self._by_id.get(loose_id(name), []) for name in spellings)
+        return exact or next((ids for ids in loose if len(ids) == 1), []) or self._barcode(bag)
+
+    def path(self, cell: str) -> list[str]:
+        path = str(path_in_table(self._table, cell))
+        if path in self._by_path:
+            return self._by_path[path]
+        # A path from another machine, or from before a move, matches by its longest ending.
+        parts = cell.replace("\\", "/").split("/")
+        endings = (self.slide_id("/".join(parts[start:])) for start in range(len(parts)))
+        found = next(filter(None, endings), [])
+        return [name for name in found if not _are_different_files(path, self._paths[name])]
+
+    def _barcode(self, cell: str) -> list[str]:
+        """The slides under a patient's, a sample's or a slide's barcode."""
+        if not (patient := tcga_patient(cell)):
+            return []
+        # A sample's two digits may be followed by its vial's letter.
+        start = re.compile(rf"{re.escape(cell)}((?<=-\d\d)[A-Z])?([-._]|\Z)", re.IGNORECASE)
+        slides = self._by_patient.get(patient, [])
+        return [name for name in slides if start.match(name.rpartition("/")[2])]
+
+
 def read_metadata(given: AnyTable, key: str | None = None) -> Table:
-    """A table without a known key is read too, so that the join can say which column would do."""
+    """Read a table from a file or a DataFrame.
+
+    A table without a known key is read too, so that the join can say which column would do.
+    """
     if isinstance(given, os.PathLike | str):
         read = partial(read_table, as_path(given))
     elif hasattr(given, "itertuples"):
@@ -73,35 +137,40 @@ def join_metadata(
     paths: Mapping[str, str | None],
     cases: Mapping[str, str] | None = None,
     key: str | None = None,
+    hospitals: Mapping[str, str] | None = None,
 ) -> Join:
     """Match rows to the slides in `paths` (source path by id), and warn of those left over.
 
-    `key` is the column that names the slides, or their `cases`.
+    `key` is the column that names the slides, or their `cases`. `hospitals` are by slide id.
     """
     cases = cases or {}
     matcher = Matcher(table, paths, cases)
     column, role = _key_of(table, matcher, list(paths), key)
     matches = getattr(matcher, role)
     spellings = {loose_id(case): case for name, case in cases.items() if case != name}
+    # A table that has the ids which `merge` gave needs no help to tell their cases apart.
+    twins = {} if any(":" in row[column] for row in table.rows) else _renamed_by_merge(cases)
     values: dict[str, dict[str, str]] = {}
     first_lines: dict[str, int] = {}
     unmatched = []
     disputed: dict[str, set[str]] = defaultdict(set)
     for line, row in zip(table.lines, table.rows, strict=True):
         slide_ids = matches(row[column]) if row[column] else []
+        if role == "case_id" and twins:
+            slide_ids = _of_own_hospital(row, column, slide_ids, twins, hospitals or {})
         if not slide_ids:
             unmatched.append(row[column] or f"line {line}")
         for slide_id in slide_ids:
-            columns = _columns(row, column, role, slide_id, cases.get(slide_id, slide_id))
+            columns = _columns(row, column, role)
             if case := columns.get("case_id"):
                 columns["case_id"] = spellings.setdefault(loose_id(case), case)
-            first, first_line = (
-                values.setdefault(slide_id, columns),
-                first_lines.setdefault(slide_id, line),
-            )
-            differing = [it for it in columns if it != column and _differ(first[it], columns[it])]
+            first = values.setdefault(slide_id, columns)
+            first_line = first_lines.setdefault(slide_id, line)
+            differing = [
+                name for name in columns if name != column and _differ(first[name], columns[name])
+            ]
             # GDC gives a patient a row for each treatment and diagnosis.
-            if differing and column not in _GDC_KEYS:
+            if differing and column not in GDC_PATIENT_COLUMNS:
                 raise TableError(
                     f"{table.path}: lines {first_line} and {line} say different things about "
                     f"{slide_id!r}, in {some_names(differing)}. Keep one of the rows, or delete "
@@ -109,7 +178,9 @@ def join_metadata(
                 )
             disputed[slide_id].update(differing)
     for slide_id, names in disputed.items():
-        values[slide_id] = {name: it for name, it in values[slide_id].items() if name not in names}
+        values[slide_id] = {
+            name: text for name, text in values[slide_id].items() if name not in names
+        }
     join = Join(values, unmatched, [slide_id for slide_id in paths if slide_id not in values])
     warn_about(
         "columns are left out for each patient whose rows disagree in them",
@@ -117,35 +188,56 @@ def join_metadata(
     )
     warn_about(f"rows of {table.path.name} match no slide", join.rows_without_slide)
     warn_about(f"slides have no row in {table.path.name}", join.slides_without_row)
-    own_cases = all("case_id" not in values[it] and cases.get(it, it) == it for it in values)
-    if own_cases and (patients := [name for name in _PATIENT_KEYS if name in table.columns]):
-        log.warning("Each slide is its own case. To group them, rename %s to case_id.", patients[0])
     return join
+
+
+def _renamed_by_merge(cases: Mapping[str, str]) -> dict[str, list[str]]:
+    """The slides of cases such as `York:1`, by the id that another case still has."""
+    taken, found = set(cases.values()), defaultdict(list)
+    for slide_id, case in cases.items():
+        if (former := case.partition(":")[2]) in taken:
+            found[loose_id(former)].append(slide_id)
+    return found
+
+
+def _of_own_hospital(
+    row: Mapping[str, str],
+    column: str,
+    slide_ids: Sequence[str],
+    twins: Mapping[str, list[str]],
+    hospitals: Mapping[str, str],
+) -> list[str]:
+    """The slides of a row's case, in a collection whose hospitals use the same ids."""
+    others, hospital = twins.get(loose_id(row[column]), []), spelling(hospital_of(row))
+    if others and not (hospital and all(map(hospitals.get, [*slide_ids, *others]))):
+        raise TableError(
+            f"{column} {row[column]} names several patients of merged collections. Give the table "
+            "their hospital, a slide_id, or the case_id that `pathembed info` shows."
+        )
+    found = {name: spelling(hospitals.get(name, "")) for name in (*slide_ids, *others)}
+    return [name for name in found if not hospital or found[name] in ("", hospital)]
 
 
 def _differ(first: str, second: str) -> bool:
     return loose_id(as_label(first)) != loose_id(as_label(second))
 
 
-def _columns(
-    row: Mapping[str, str], key: str, role: str, slide_id: str, case_id: str
-) -> dict[str, str]:
-    """What a row says of a slide whose case has been `case_id` so far."""
+def _columns(row: Mapping[str, str], key: str, role: str) -> dict[str, str]:
+    """The metadata that a row gives a slide."""
     columns = {name: value for name, value in row.items() if name not in ("slide_id", "path")}
-    if role == "case_id" and key != "case_id" and "case_id" in columns:
-        columns["table_case_id"] = columns.pop("case_id")  # In GDC's, a UUID.
-    by_barcode = tcga_patient(row[key]) and not row[key].startswith(slide_id)
-    if role == "case_id" or (by_barcode and "case_id" not in columns):
-        columns["case_id"] = (case_id == slide_id and tcga_patient(row[key])) or case_id
-    elif columns.get("case_id", "NA") != "NA":
-        columns["case_id"] = as_label(columns["case_id"])
-    return columns
+    if "case_id" not in columns:
+        return columns
+    if role != "case_id":
+        return columns | {"case_id": as_label(columns["case_id"])}
+    # The slide keeps the case by which it was found. In GDC's tables, this other one is a UUID.
+    case_id = columns.pop("case_id")
+    return columns if key == "case_id" else columns | {"table_case_id": case_id}
 
 
 def _key_of(
     table: Table, matcher: Matcher, slide_ids: Sequence[str], key: str | None
 ) -> tuple[str, str]:
-    """The column to join on, and which of `_KEYS` its cells are."""
+    """The column to join on, and its role: whether it holds slide ids, paths or case ids."""
 
     def matched(column: str, role: str) -> int:
         cells = {row[column] for row in table.rows} - {""}
@@ -171,15 +263,43 @@ def _key_of(
     for column, role in tried.items():
         if matched(column, role) or not slide_ids:
             return column, role
-    counts = {it: max(matched(it, "slide_id"), matched(it, "case_id")) for it in table.columns}
+    counts = {
+        column: max(matched(column, "slide_id"), matched(column, "case_id"))
+        for column in table.columns
+    }
     best = max(counts, key=counts.__getitem__)
     advice = (
-        f"The column {best} would match {counts[best]} of the {len(slide_ids)}: add --key {best}."
+        Message(
+            "The column {} would match {} of the {}: add {}.",
+            best,
+            counts[best],
+            len(slide_ids),
+            Option("key", best),
+        )
         if counts[best]
         else f"No other column matches either. The slides are {some_names(slide_ids)}."
     )
     if not tried:
-        raise TableError(f"{table.path} needs a column named {' or '.join(_KEYS)}. {advice}")
+        raise TableError(
+            Message("{} needs a column named {}. {}", table.path, " or ".join(_KEYS), advice)
+        )
     first = next(iter(tried))
     cells = some_names([row[first] for row in table.rows]) or "no rows"
-    raise TableError(f"No {first} in {table.path} matches a slide; it has {cells}. {advice}")
+    raise TableError(
+        Message("No {} in {} matches a slide; it has {}. {}", first, table.path, cells, advice)
+    )
+
+
+def path_in_table(table: Table, written: str) -> Path:
+    """The path in a cell, relative to the table's folder or else to the working directory.
+
+    Backslashes count as separators.
+    """
+    path = Path(written.replace("\\", "/")).expanduser()
+    beside = table.path.parent / path
+    return absolute(path if path.exists() and not beside.exists() else beside)
+
+
+def _are_different_files(*paths: str | None) -> bool:
+    files = [Path(path) for path in paths if path and Path(path).is_file()]
+    return len(files) > 1 and len({sampled_digest([file]) for file in files}) > 1

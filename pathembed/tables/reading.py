@@ -22,7 +22,7 @@ _HEADER_WITHIN_ROWS = 50
 _DECIMAL_COMMA = re.compile(r"[-+]?(\d+|\d{1,3}([. ]\d{3})+),\d+([eE][-+]?\d+)?")
 _THOUSANDS_POINT = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")
 _ID_COLUMNS = {"slide_id", "case_id", "path"}
-# TRIDENT's and STAMP's names for our columns.
+# The names that TRIDENT and STAMP have for our columns.
 ALIASES = {"wsi": "path", "filename": "slide_id", "patient": "case_id"}
 Line = tuple[int, list[str]]
 
@@ -42,7 +42,7 @@ class Table:
 
 
 def column_name(header: str) -> str:
-    """The one spelling of a column: `Case ID` and ` case_id` are both `case_id`."""
+    """A header in normal form: `Case ID` and ` case_id` are both `case_id`."""
     return "_".join(plain(header).lower().split())
 
 
@@ -54,9 +54,16 @@ def read_table(path: Path, *, needs: Sequence[str], row_names: str = "") -> Tabl
     """
     if path.suffix.lower() == ".xls":
         raise TableError(f"{path} is in Excel's old format. Save it as XLSX or CSV UTF-8.")
-    _refuse_past(path, path.stat().st_size, MAX_BYTES, "bytes")
-    sheets = _sheets(path) if path.suffix.lower() == ".xlsx" else _splittings(path)
+    _require_at_most(path, path.stat().st_size, MAX_BYTES, "bytes")
+    sheets = _sheets(path) if path.suffix.lower() == ".xlsx" else _rows_by_separator(path)
     return table_of(path, sheets, needs=needs, row_names=row_names)
+
+
+def read_own_table(path: Path) -> list[dict[str, str]]:
+    """The rows of a file from `write_csv`, with its names and cells exactly as they were given."""
+    lines = (cells for _, cells in dict(_rows_by_separator(path))[","])
+    header = next(lines, [])
+    return [dict(zip(header, cells, strict=False)) for cells in lines if cells]
 
 
 def table_of(
@@ -66,14 +73,18 @@ def table_of(
     needs: Sequence[str],
     row_names: str = "",
 ) -> Table:
-    """The first of `sheets`, each a separator with its lines, that has a header."""
+    """The table in the first of `sheets` that has a header.
+
+    A sheet is a separator with its lines. A text file gives one for each separator that it might
+    use, and a workbook's have the empty separator.
+    """
     for attempt, (delimiter, lines) in enumerate(sheets):
         lines = iter(lines)
         try:
             start = _without_preamble(list(islice(lines, _HEADER_WITHIN_ROWS)))
         except TableError:
             if attempt and delimiter:
-                continue  # Under the wrong separator, sound quotes look wrong.
+                continue  # Under the wrong separator, correct quotes look wrong.
             raise
         for at, (_, cells) in enumerate(start):
             header = _header(cells)
@@ -86,7 +97,7 @@ def table_of(
 
 
 def _without_preamble(lines: list[Line]) -> list[Line]:
-    """cBioPortal's files open with rows of titles and types, which look like a header."""
+    """Drop the titles and types that open cBioPortal's files, as they look like a header."""
     marked = list(takewhile(lambda line: "".join(line[1]).startswith("#"), lines))
     typed = any(cells[0] in ("#STRING", "#NUMBER") for _, cells in marked)
     return lines[len(marked) :] if typed else lines
@@ -114,7 +125,7 @@ def _table(path: Path, header: list[str], lines: Iterable[Line], *, decimal_comm
         row = {name: cells[at] if at < len(cells) else "" for at, name in enumerate(header) if name}
         rows.append(row)
         numbers.append(line)
-        _refuse_past(path, len(rows), MAX_ROWS, "rows")
+        _require_at_most(path, len(rows), MAX_ROWS, "rows")
     columns = tuple(filter(None, header))
     for name in columns:
         if name not in _ID_COLUMNS:
@@ -123,13 +134,13 @@ def _table(path: Path, header: list[str], lines: Iterable[Line], *, decimal_comm
 
 
 def _tidy_column(path: Path, name: str, rows: list[dict[str, str]], *, decimal_comma: bool) -> None:
-    """Make look-alike text alike, and settle what a comma in a number means."""
+    """Normalise a column's text in place, and decide whether its commas mark decimals."""
     tidied = {cell: plain(cell) for cell in {row[name] for row in rows}}
     with_comma = sorted(cell for cell in tidied if _DECIMAL_COMMA.fullmatch(tidied[cell]))
     unsure = list(filter(GROUPED.fullmatch, with_comma))
     settled = len(unsure) < len(with_comma) or name == "mpp"
     if decimal_comma or (settled and (unsure or name == "mpp")):
-        tidied |= {it: re.sub("[. ]", "", tidied[it]).replace(",", ".") for it in with_comma}
+        tidied |= {cell: re.sub("[. ]", "", tidied[cell]).replace(",", ".") for cell in with_comma}
     if settled:
         unsure = sorted(filter(_THOUSANDS_POINT.fullmatch, tidied)) if with_comma else []
     if unsure:
@@ -141,8 +152,8 @@ def _tidy_column(path: Path, name: str, rows: list[dict[str, str]], *, decimal_c
         row[name] = tidied[row[name]]
 
 
-def _splittings(path: Path) -> Iterable[tuple[str, Iterable[Line]]]:
-    """The text's rows under each separator, the one that finds the most columns first."""
+def _rows_by_separator(path: Path) -> Iterable[tuple[str, Iterable[Line]]]:
+    """The file's rows as split by each separator, with the likeliest separator first."""
     try:
         text = path.read_text("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -171,6 +182,6 @@ def _sheets(path: Path) -> Iterable[tuple[str, Iterable[Line]]]:
     return (("", lines) for lines in sheets(path, 4 * MAX_BYTES))
 
 
-def _refuse_past(path: Path, amount: int, limit: int, unit: str) -> None:
+def _require_at_most(path: Path, amount: int, limit: int, unit: str) -> None:
     if amount > limit:
         raise TableError(f"{path} has more than {limit:,} {unit}, the limit for a table. Split it.")

@@ -1,22 +1,17 @@
 """The sheets of an XLSX workbook, as rows of text."""
 
 import io
-import posixpath
-import re
 import zipfile
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from datetime import datetime, time
 from pathlib import Path
 from typing import Any
 
 import openpyxl
-from defusedxml import ElementTree
-from openpyxl.utils import column_index_from_string
+from openpyxl.worksheet._reader import WorkSheetParser
 
 from pathembed.errors import TableError
-
-_MERGED_RANGE = re.compile(rb'mergeCell ref="([A-Z]{1,3})(\d+):[A-Z]+(\d+)"')
 
 
 def sheets(path: Path, most_bytes: int) -> Iterator[Iterable[tuple[int, list[str]]]]:
@@ -30,41 +25,29 @@ def sheets(path: Path, most_bytes: int) -> Iterator[Iterable[tuple[int, list[str
                 "Split it."
             )
         workbook = openpyxl.load_workbook(content, read_only=True, data_only=True)
-        parts = _sheet_parts(archive)
     except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:
         raise TableError(f"{path} is not a readable XLSX workbook: {error}") from error
     for sheet in workbook.worksheets:
         sheet.reset_dimensions()  # Some programs state a smaller range than they fill.
-        # openpyxl's streaming reader does not list merged cells.
-        yield _rows(sheet, _MERGED_RANGE.findall(archive.read(parts[sheet.title])))
+        yield _rows(sheet)
 
 
-def _sheet_parts(archive: zipfile.ZipFile) -> dict[str, str]:
-    """Each sheet's file in the archive, by the sheet's title."""
-    book = _links(archive, "", "Type")["officeDocument"]
-    parts = _links(archive, book, "Id")
-    listed = ElementTree.fromstring(archive.read(book)).iterfind("{*}sheets/{*}sheet")
-    return {
-        sheet.get("name"): parts[link]
-        for sheet in listed
-        for attribute, link in sheet.items()
-        if attribute.endswith("}id") and link in parts
-    }
+def _merged_ranges(sheet: Any) -> list[Any]:
+    """The sheet's merged cells, from openpyxl's own parser.
+
+    Its streaming reader drops them, and its other reader builds every cell of a range in memory.
+    """
+    with sheet._get_source() as source:
+        parser = WorkSheetParser(source, sheet._shared_strings)
+        deque(parser.parse(), maxlen=0)
+    return list(parser.merged_cells.mergeCell) if parser.merged_cells else []
 
 
-def _links(archive: zipfile.ZipFile, part: str, key: str) -> dict[str, str]:
-    """The files that a part refers to, by the last word of the attribute `key`."""
-    folder, name = posixpath.split(part)
-    links = ElementTree.fromstring(archive.read(posixpath.join(folder, "_rels", f"{name}.rels")))
-    paths = {it.attrib[key]: posixpath.join("/", folder, it.attrib["Target"]) for it in links}
-    return {posixpath.basename(name): posixpath.normpath(to)[1:] for name, to in paths.items()}
-
-
-def _rows(sheet: Any, ranges: Iterable[tuple[bytes, ...]]) -> Iterator[tuple[int, list[str]]]:
-    """A cell merged over several rows, as a patient's often is, holds for each of them."""
+def _rows(sheet: Any) -> Iterator[tuple[int, list[str]]]:
+    """The numbered rows. A cell merged over several, as a patient's often is, counts in each."""
     merged = defaultdict(list)
-    for column, first, last_row in ranges:
-        merged[int(first)].append((column_index_from_string(column.decode()) - 1, int(last_row)))
+    for span in _merged_ranges(sheet):
+        merged[span.min_row].append((span.min_col - 1, span.max_row))
     carried: list[tuple[int, int, str]] = []
     for number, row in enumerate(sheet.iter_rows(), 1):
         cells = [_cell_text(cell) for cell in row]

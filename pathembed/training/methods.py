@@ -1,4 +1,8 @@
-"""Each method as a module around a backbone: a batch's views go in, and its loss comes out."""
+"""The training methods. Each wraps a backbone, takes a batch's views, and gives their loss.
+
+Losses are over the batches of all processes. Those of MoCo and TiCo are not lightly's, whose MoCo
+loss lacks the 2τ factor, and whose TiCo loss stops the gradient at the covariance.
+"""
 
 import copy
 import math
@@ -10,8 +14,11 @@ from lightly.models.utils import update_momentum
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pathembed.training import losses, processes
+from pathembed.training import processes
 from pathembed.training.recipes import TrainingRecipe
+
+_TICO_MEMORY = 0.9
+_TICO_CONTRAST = 20
 
 
 class Method(nn.Module):
@@ -54,7 +61,7 @@ class MoCo(Method):
 
     def loss(self, outputs: list[Tensor], labels: Tensor) -> Tensor:
         q1, q2, k1, k2 = outputs
-        return losses.moco_loss(q1, q2, k1, k2, self.temperature, extra=self.extra_loss)
+        return moco_loss(q1, q2, k1, k2, self.temperature, extra=self.extra_loss)
 
 
 class SimCLR(Method):
@@ -75,7 +82,7 @@ class TiCo(Method):
         self.covariance = nn.Buffer(torch.zeros(128, 128))
 
     def loss(self, outputs: list[Tensor], labels: Tensor) -> Tensor:
-        loss, covariance = losses.tico_loss(outputs[0], outputs[1], self.covariance)
+        loss, covariance = tico_loss(outputs[0], outputs[1], self.covariance)
         if self.training:
             self.covariance.copy_(covariance)
         return loss
@@ -107,3 +114,31 @@ def _mlp(inputs: int) -> list[nn.Module]:
         nn.ReLU(inplace=True),
         nn.Linear(4096, 256, bias=False),
     ]
+
+
+def contrastive_loss(queries: Tensor, keys: Tensor, temperature: float) -> Tensor:
+    """InfoNCE of each query with its own key among all keys. No gradient reaches the keys."""
+    keys = processes.gather(functional.normalize(keys.detach()))
+    logits = functional.normalize(queries) @ keys.T / temperature
+    own = torch.arange(len(queries), device=queries.device) + len(queries) * processes.rank()
+    return 2 * temperature * functional.cross_entropy(logits, own)
+
+
+def moco_loss(
+    q1: Tensor, q2: Tensor, k1: Tensor, k2: Tensor, temperature: float, *, extra: bool
+) -> Tensor:
+    """MoCo v3's loss. With `extra`, PathMoCo's, which also contrasts views within an encoder."""
+    across = contrastive_loss(q1, k2, temperature) + contrastive_loss(q2, k1, temperature)
+    if not extra:
+        return across
+    within = contrastive_loss(q1, q2, temperature) + contrastive_loss(k1.detach(), k2, temperature)
+    return (across + within) / 2
+
+
+def tico_loss(z1: Tensor, z2: Tensor, previous: Tensor) -> tuple[Tensor, Tensor]:
+    """The loss, and the running covariance that follows `previous`."""
+    z1, z2 = (processes.gather(functional.normalize(z)) for z in (z1, z2))
+    covariance = _TICO_MEMORY * previous + (1 - _TICO_MEMORY) * z1.T @ z1 / len(z1)
+    invariance = 1 - (z1 * z2).sum(dim=1).mean()
+    contrast = (z1 @ covariance * z1).sum(dim=1).mean()
+    return invariance + _TICO_CONTRAST * contrast, covariance.detach()

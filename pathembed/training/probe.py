@@ -1,56 +1,80 @@
-"""`pathembed probe` as one call: how well a linear layer tells classes from stored embeddings."""
+"""`probe`: how well a linear classifier tells classes from stored embeddings."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pathembed.arrays import Integers, Mask, Vectors
-from pathembed.errors import TableError, UsageError
+from pathembed.errors import Message, TableError, UsageError
+from pathembed.stats.folds import assign_folds
+from pathembed.stats.intervals import Interval, bounded_mean, mean_over_classes
+from pathembed.stats.linear import case_weights, fit_linear
 from pathembed.store.collection import Collection
-from pathembed.store.listing import Listing
-from pathembed.store.soundness import on_sound_slides
-from pathembed.summaries import brief, some_names
+from pathembed.store.columns import (
+    Columns,
+    cells_of_tiles,
+    require_tiles,
+    warn_of_patches_without_case,
+)
+from pathembed.store.groups import (
+    grouping_of,
+    linked,
+    most_honest_folds,
+    person_of,
+    require_known_groups,
+    require_patients,
+)
+from pathembed.store.integrity import skipping_damaged
+from pathembed.store.snapshot import Snapshot
+from pathembed.support.arrays import Integers, Mask, Vectors
+from pathembed.support.text import brief, some_names, warn_about
+from pathembed.tables.cells import as_label
+from pathembed.tables.cohort import NO_GROUP, Classes
 from pathembed.tables.reading import column_name
-from pathembed.training.intervals import Interval, mean_over_classes
-from pathembed.training.linear import fit_linear
-from pathembed.training.splits import folds_by_case, tile_labels
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _MOST_TILES = 200_000
 
 
 @dataclass(frozen=True, kw_only=True)
 class ProbeResult:
-    """Over all tested tiles. `confusion` has a row for each true class, in `classes`' order."""
+    """Figures over all tested tiles. `confusion` has a row for each true class in `classes`."""
 
     balanced_accuracy: float
     interval: Interval | None = None
-    """Of the balanced accuracy, at 95%, over the tested cases. None if there is only one."""
+    """The 95% interval of the balanced accuracy. None if only one case was tested."""
     accuracy: float
     recall: dict[str, float]
     classes: list[str]
     confusion: list[list[int]]
     tiles: int
     test_cases: list[list[str]]
-    """Of each fold."""
+    """The cases that each fold tested."""
+    group: str | None = None
+    """The column, such as the hospital, whose values each stayed in one fold."""
 
     def __repr__(self) -> str:
         return brief(self, "balanced_accuracy", "accuracy", "tiles")
 
 
 @dataclass(frozen=True)
-class _Labelled:
+class _LabelledTiles:
     vectors: Vectors
     labels: NDArray[np.str_]
     cases: NDArray[np.str_]
+    units: Integers
+    """What stays in one fold: each tile's case, or its value of `group`."""
+    group: str | None
 
-    def __getitem__(self, rows: NDArray[np.bool_]) -> "_Labelled":
-        return _Labelled(self.vectors[rows], self.labels[rows], self.cases[rows])
+    def __getitem__(self, rows: Mask) -> "_LabelledTiles":
+        arrays: Any = {k: v[rows] for k, v in vars(self).items() if isinstance(v, np.ndarray)}
+        return replace(self, **arrays)
 
 
 def probe(
@@ -59,95 +83,114 @@ def probe(
     *,
     test: Path | str | None = None,
     folds: int = 5,
+    group: str | None = None,
     seed: int = 0,
 ) -> ProbeResult:
-    """Cross-validate by case, or learn from `collection` and score the collection `test`."""
+    """Cross-validate, or learn from `collection` and score the collection `test`.
+
+    Folds keep cases whole, and hospitals if they are known. `group` names another column, or none.
+    """
     if folds < 2 or seed < 0:
-        raise UsageError("--folds must be 2 or more, and --seed 0 or more.")
+        raise UsageError(Message("{folds} must be 2 or more, and {seed} 0 or more."))
     label, opened = column_name(label), Collection(collection)
-    known = on_sound_slides(opened, partial(_read, opened, label, seed))
+    read = partial(_read_tiles, label, seed, NO_GROUP if test else group, will_split=not test)
+    known = skipping_damaged(opened, read)
+    classes = Classes(known.labels)
+    if len(classes.names) < 2:
+        raise TableError(f"A probe needs two classes, and {label} has {len(classes.names)}.")
+    classes.warn_of_doubts(label)
+    known = replace(known, labels=np.array(classes.names)[classes.numbers(known.labels)])
+    splits: Iterator[tuple[_LabelledTiles, _LabelledTiles]]
     if test is None:
-        known = _without_lone_classes(known, label)
-        fold_of = folds_by_case(known.cases, known.labels, folds, seed)
-        if (used := len(np.unique(fold_of))) < folds:
-            logger.info("There are cases for %d folds only.", used)
-        parts = ((known[fold_of != it], known[fold_of == it]) for it in np.unique(fold_of))
+        known = _drop_classes_of_one_case(known, label)
+        if known.group:
+            folds = min(folds, most_honest_folds(known.units, known.labels.tolist(), known.group))
+        fold_of = assign_folds(known.units, known.labels, folds, seed)
+        if (used := fold_of.max() + 1) < folds:
+            log.info("There are cases for %d folds only.", used)
+        splits = ((known[fold_of != fold], known[fold_of == fold]) for fold in range(used))
     else:
-        parts = (part for part in [(known, _read_test(opened, known, test, label, seed))])
-    classes = np.unique(known.labels)
-    confusion: Integers = np.zeros((len(classes), len(classes)), np.int64)
-    test_cases, outcomes = [], []
-    for train, tested in parts:
-        if unseen := sorted(set(tested.labels.tolist()) - set(train.labels.tolist())):
-            logger.warning("One fold has no tiles to learn %s from.", some_names(unseen))
-        layer = fit_linear(train.vectors, classes.searchsorted(train.labels), len(classes), seed)
-        truth = classes.searchsorted(tested.labels)
-        predicted = layer.predict(tested.vectors)
-        np.add.at(confusion, (truth, predicted), 1)
-        outcomes.append((predicted == truth, truth, tested.cases))
+        splits = iter([(known, _read_test_tiles(opened, known, test, label, seed))])
+    classes = Classes(known.labels)
+    answers, test_cases = [], []
+    for train, tested in splits:
+        taught, truths = classes.numbers(train.labels), classes.numbers(tested.labels)
+        if unseen := [classes.names[number] for number in np.setdiff1d(truths, taught)]:
+            log.warning("One fold has no tiles to learn %s from.", some_names(unseen))
+        weights = case_weights(taught, train.cases)
+        model = fit_linear(train.vectors, taught, len(classes.names), weights)
+        answers.append((truths, model.predict(tested.vectors), tested.units))
         test_cases.append(np.unique(tested.cases).tolist())
+    result = _summarise(classes.names, test_cases, *map(np.concatenate, zip(*answers, strict=True)))
+    return replace(result, group=known.group)
+
+
+def _summarise(
+    names: list[str],
+    test_cases: list[list[str]],
+    truths: Integers,
+    predicted: Integers,
+    units: Integers,
+) -> ProbeResult:
+    confusion = np.zeros((len(names), len(names)), np.int64)
+    np.add.at(confusion, (truths, predicted), 1)
     totals = confusion.sum(axis=1)
-    recall = {str(classes[at]): float(confusion[at, at] / totals[at]) for at in totals.nonzero()[0]}
+    cases = sum(map(len, test_cases))
+    balanced = bounded_mean(mean_over_classes(predicted == truths, truths, units), cases)
     return ProbeResult(
-        balanced_accuracy=sum(recall.values()) / len(recall),
-        interval=_interval(*map(np.concatenate, zip(*outcomes, strict=True))),
-        accuracy=float(confusion.trace() / totals.sum()),
-        recall=recall,
-        classes=classes.tolist(),
+        balanced_accuracy=balanced.value,
+        interval=balanced.interval,
+        accuracy=float(np.mean(predicted == truths)),
+        recall={names[at]: float(confusion[at, at] / totals[at]) for at in totals.nonzero()[0]},
+        classes=names,
         confusion=confusion.tolist(),
-        tiles=int(totals.sum()),
+        tiles=len(truths),
         test_cases=test_cases,
     )
 
 
-def _interval(is_right: Mask, classes: Integers, cases: NDArray[np.str_]) -> Interval | None:
-    mean, interval = mean_over_classes(is_right, classes, cases)
-    if interval is None:
-        return None
-    # Cases that are all right show no spread, so they get the binomial's bound.
-    low = 0.025 ** (1 / len(np.unique(cases))) if mean == 1 else interval[0]
-    return max(low, 0.0), min(interval[1], 1.0)
-
-
-def _read(collection: Collection, label: str, seed: int, listing: Listing) -> _Labelled:
-    slides = {slide.key: slide for slide in listing.slides if slide.tiles}
-    if any(it.kind == "patch" and it.case_id == it.slide_id for it in slides.values()):
-        logger.warning(
-            "A patch without a case_id is its own case, so one slide may be on both sides of the "
-            "split. `pathembed metadata TABLE` adds cases."
-        )
-    share = _MOST_TILES / max(1, sum(slide.tiles for slide in slides.values()))
-    if share < 1:
-        logger.info("Using a random %.2g%% of the tiles in %s.", 100 * share, collection.folder)
+def _read_tiles(
+    label: str, seed: int, group: str | None, snapshot: Snapshot, *, will_split: bool = False
+) -> _LabelledTiles:
+    require_tiles(snapshot)
+    if (share := _MOST_TILES / snapshot.tiles.sum()) < 1:
+        log.info("Using a random %.2g%% of the tiles in %s.", 100 * share, snapshot.layout.folder)
     random = np.random.default_rng(seed)
-    vectors, owners = [], []
-    regions: list[str] = []
-    for block in collection.scan(slides.values()):
-        taken = random.random(len(block.rows)) < share
-        tiles = block.tiles[taken]
-        vectors.append(tiles.features)
-        owners += [slides[key] for key in block.slide_keys[taken].tolist()]
-        regions += [""] * len(tiles) if tiles.labels is None else tiles.labels.tolist()
-    metadata = {slide.slide_id: slide.metadata for slide in slides.values()}
-    names = tile_labels(label, [it.slide_id for it in owners], regions, metadata)
-    labels = np.array(names, np.str_)
-    cases = np.array([slide.case_id for slide in owners])
-    return _Labelled(np.concatenate(vectors), labels, cases)[labels != ""]
+    ids = np.concatenate([block[random.random(len(block)) < share] for block in snapshot.blocks()])
+    cells = cells_of_tiles(snapshot, ids, Columns(snapshot).require(label))
+    labels = np.array(list(map(as_label, cells)), np.str_)
+    if missing := np.count_nonzero(labels == ""):
+        log.warning("%d tiles have no %s and are left out.", missing, label)
+    ids, labels = ids[labels != ""], labels[labels != ""]
+    cases = cells_of_tiles(snapshot, ids, "case_id").astype(np.str_)
+    owners, places = np.unique(snapshot.owners(ids), return_inverse=True)
+    slides = [snapshot.slides[at] for at in owners]
+    if will_split:
+        require_patients(slides)
+    else:
+        warn_of_patches_without_case(slides)
+    units = linked([slide.case_id for slide in slides], list(map(person_of, slides)))
+    if grouping := grouping_of(snapshot, slides, group):
+        if group is None:
+            require_known_groups(grouping)
+        units = linked(units, [grouping.names[slide.slide_id] for slide in slides])
+    column = grouping.column if grouping else None
+    return _LabelledTiles(snapshot.vectors(ids), labels, cases, units[places], column)
 
 
-def _read_test(
-    collection: Collection, known: _Labelled, test: Path | str, label: str, seed: int
-) -> _Labelled:
+def _read_test_tiles(
+    collection: Collection, known: _LabelledTiles, test: Path | str, label: str, seed: int
+) -> _LabelledTiles:
     other = Collection(test)
     collection.recipe.require_same_model(other.recipe)
     if changes := other.recipe.tiling_changes(collection.recipe).values():
-        logger.warning("%s was tiled another way: %s.", other.folder, "; ".join(changes))
-    tested = on_sound_slides(other, partial(_read, other, label, seed))
+        log.warning("%s was tiled another way: %s.", other.folder, "; ".join(changes))
+    tested = skipping_damaged(other, partial(_read_tiles, label, seed, NO_GROUP))
     if shared := np.intersect1d(known.cases, tested.cases).tolist():
         raise TableError(
             f"These cases are in both collections: {some_names(shared)}. Remove them from one."
         )
-    if unknown := np.setdiff1d(tested.labels, known.labels).tolist():
+    if unknown := sorted(set(tested.labels[Classes(known.labels).numbers(tested.labels) < 0])):
         raise TableError(
             f"{other.folder} has classes that {collection.folder} lacks: {some_names(unknown)}. "
             f"Correct or clear their {label} with `pathembed metadata`."
@@ -155,7 +198,7 @@ def _read_test(
     return tested
 
 
-def _without_lone_classes(known: _Labelled, label: str) -> _Labelled:
+def _drop_classes_of_one_case(known: _LabelledTiles, label: str) -> _LabelledTiles:
     """A class in a single case can be learnt or tested, but not both."""
     classes = np.unique(known.labels).tolist()
     lone = [name for name in classes if len(np.unique(known.cases[known.labels == name])) < 2]
@@ -164,6 +207,5 @@ def _without_lone_classes(known: _Labelled, label: str) -> _Labelled:
             f"A split by case needs two classes of {label} with two cases each, and these have "
             f"one case: {some_names(lone)}. Add cases, or merge classes."
         )
-    if lone:
-        logger.warning("Classes with only one case are left out: %s", some_names(lone))
+    warn_about("classes have only one case and are left out", lone)
     return known[~np.isin(known.labels, lone)]

@@ -1,4 +1,4 @@
-"""The processes of a run under `torchrun`, and what they exchange. One alone exchanges nothing."""
+"""The processes of a run: each one's device, and what they exchange under `torchrun`."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -10,14 +10,13 @@ import torch
 from lightly.utils import dist as gathering
 from torch import Tensor, distributed
 
-from pathembed.errors import DeviceError, UsageError
-from pathembed.processes import usable_cores
-from pathembed.serving.torch_device import torch_device
+from pathembed.errors import DeviceError, Message, UsageError
+from pathembed.serving.devices import torch_device
+from pathembed.support.processes import usable_cores
 from pathembed.training.settings import PRECISIONS
 
 # Processes wait for each other while they cut slides.
 _LONGEST_WAIT = timedelta(hours=12)
-_HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 T = TypeVar("T")
 
 
@@ -25,18 +24,28 @@ def rank() -> int:
     return distributed.get_rank() if distributed.is_initialized() else 0
 
 
+def is_first() -> bool:
+    return rank() == 0
+
+
 def count() -> int:
     return distributed.get_world_size() if distributed.is_initialized() else 1
 
 
+def started() -> int:
+    """The number of processes, also before they have joined."""
+    return count() if distributed.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+
+
 def cores() -> int:
-    """This process's share of the machine."""
+    """This process's share of the machine's cores."""
     return max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
 def choose_device(name: str) -> torch.device:
     """Under `torchrun`, `auto` and `cuda` mean this process's own GPU."""
-    device = torch_device(name, int(os.environ.get("LOCAL_RANK", "0")))
+    # One process on a CPU could not exchange tensors with the others on their GPUs.
+    device = torch_device(name, int(os.environ.get("LOCAL_RANK", "0")), fall_back=started() == 1)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     return device
@@ -44,23 +53,20 @@ def choose_device(name: str) -> torch.device:
 
 def choose_precision(name: str, device: torch.device) -> str:
     if name not in PRECISIONS:
-        raise UsageError(f"--precision must be one of {', '.join(PRECISIONS)}, not {name!r}.")
+        names = ", ".join(PRECISIONS)
+        raise UsageError(Message("{precision} must be one of {}, not {!r}.", names, name))
     if device.type == "cpu":
         if name == "fp16":
-            raise DeviceError("fp16 needs a GPU. On a CPU, use --precision fp32 or bf16.")
+            raise DeviceError(Message("fp16 needs a GPU. On a CPU, use {precision:fp32} or bf16."))
         return "fp32" if name == "auto" else name
     has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
     return name if name != "auto" else "bf16" if has_bf16 else "fp16"
 
 
-def mixed_precision(device: torch.device, precision: str) -> torch.autocast:
-    return torch.autocast(device.type, _HALF.get(precision), enabled=precision in _HALF)
-
-
 @contextmanager
 def joined(device: torch.device) -> Iterator[None]:
     """Join the other processes, if `torchrun` started several and the caller has not joined."""
-    if distributed.is_initialized() or int(os.environ.get("WORLD_SIZE", 1)) == 1:
+    if distributed.is_initialized() or started() == 1:
         yield
         return
     backend = "nccl" if device.type == "cuda" else "gloo"
@@ -84,8 +90,8 @@ def all_agree(value: object) -> bool:
 
 
 def on_first(work: Callable[[], T]) -> T:
-    """Every process gets the result of work that only the first one does."""
-    values: list[Any] = [work() if rank() == 0 else None]
+    """Run `work` on the first process only, and return its result on all."""
+    values: list[Any] = [work() if is_first() else None]
     if count() > 1:
         distributed.broadcast_object_list(values, src=0)
     result: T = values[0]

@@ -5,16 +5,14 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pathembed.errors import UsageError
+from pathembed.errors import Message, Option, UsageError
 from pathembed.export.catalogue import DEFAULT_ENCODER
-from pathembed.training.settings import Settings
+from pathembed.training.settings import LAYER_MIX, Settings
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 IMAGENET = "imagenet"
 """As `init`: the backbone's own pretrained weights."""
-LAYER_MIX = "layer-mix"
-"""The method of `--preset refine`, which takes no gradient steps."""
 _FEWEST_STEPS = 2
 _LONGEST_WARMUP = 0.1
 
@@ -36,7 +34,7 @@ STAIN_RANGES = {
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingRecipe:
-    """Everything that decides a run's result, apart from its data."""
+    """Everything that decides a run's result, apart from its data. Run folders store its fields."""
 
     method: str
     backbone: str
@@ -145,61 +143,67 @@ _REFINE = TrainingRecipe(
     validation=0.2,
 )
 _TAKEN_AS_GIVEN = (
-    *("backbone", "init", "tile_px", "input_px", "extra_loss", "temperature", "epochs"),
-    *("steps_per_epoch", "optimizer", "learning_rate", "validation", "seed"),
-    *("adapter_rank", "fit_tiles"),
+    *("backbone", "init", "extra_loss", "temperature", "epochs", "steps_per_epoch", "optimizer"),
+    *("learning_rate", "validation", "seed", "adapter_rank", "fit_tiles"),
 )
 
 
-def recipe_for(settings: Settings) -> TrainingRecipe:
+def recipe_for(settings: Settings, processes: int = 1) -> TrainingRecipe:
     """The method's recipe under the preset, with whatever the user set."""
-    base = _REFINE if settings.preset == "refine" else _PUBLISHED[settings.method]
+    # Refining uses one process, so whoever starts several means to train weights.
+    is_shared = processes > 1 and not (settings.preset or settings.fit_tiles)
+    trains_weights = settings.trains_weights or is_shared
+    base = _PUBLISHED[settings.method or "pathmoco"] if trains_weights else _REFINE
     if settings.preset == "adapt":
         base = replace(base, **_ADAPT)
     optimizer = settings.optimizer or base.optimizer
     if _is_adam(optimizer) != _is_adam(base.optimizer) and settings.learning_rate is None:
-        raise UsageError(
-            f"The recipe's learning rate is for {base.optimizer}. Give --lr for {optimizer}."
-        )
+        cause = f"The recipe's learning rate is for {base.optimizer}"
+        raise UsageError(Message("{}. Give {learning_rate} for {}.", cause, optimizer))
     recipe = _with_batch(
         base, settings.batch_size or base.batch_size, settings.accumulate or base.accumulate
     )
-    given = {name: it for name in _TAKEN_AS_GIVEN if (it := getattr(settings, name)) is not None}
-    recipe = replace(recipe, **given)
+    given = [name for name in _TAKEN_AS_GIVEN if getattr(settings, name) is not None]
+    recipe = replace(recipe, **{name: getattr(settings, name) for name in given})
     if recipe.init == "random":
         recipe = replace(recipe, init=None)
     if recipe.init is None and (recipe.adapter_rank or recipe.method == LAYER_MIX):
-        option = "--adapter-rank" if recipe.adapter_rank else "--preset refine"
-        raise UsageError(f"{option} needs pretrained weights. Give an encoder as --init.")
-    if settings.input_px is None:
-        recipe = replace(recipe, input_px=min(recipe.input_px, recipe.tile_px))
-    elif settings.tile_px is None:
-        recipe = with_input_size(recipe, base, settings.input_px)
+        option = Option("adapter_rank") if recipe.adapter_rank else Option("preset", "refine")
+        raise UsageError(Message("{} needs pretrained weights. Give an encoder as {init}.", option))
+    if recipe.init is None and (settings.mean or settings.std):
+        raise UsageError(Message("{mean} and {std} describe the encoder that is given as {init}."))
+    if settings.tile_px:
+        input_px = settings.input_px or min(recipe.input_px, settings.tile_px)
+        recipe = replace(recipe, tile_px=settings.tile_px, input_px=input_px)
+    elif settings.input_px:
+        recipe = with_input_size(recipe, settings.input_px)
     return _with_stain(recipe, settings)
 
 
-def with_input_size(recipe: TrainingRecipe, like: TrainingRecipe, input_px: int) -> TrainingRecipe:
-    """Tiles keep the proportion to the input that they have in `like`."""
-    tile_px = round(input_px * like.tile_px / like.input_px)
+def with_input_size(recipe: TrainingRecipe, input_px: int) -> TrainingRecipe:
+    """Change the input size, and the tile size in proportion."""
+    tile_px = round(input_px * recipe.tile_px / recipe.input_px)
     return replace(recipe, input_px=input_px, tile_px=tile_px)
+
+
+def require_tiles(tiles: int, least: int) -> None:
+    if tiles < least:
+        cause = f"This run needs at least {least} tiles, and has {tiles}"
+        raise UsageError(Message("{}. Add slides, or cut more with a smaller {tile_px}.", cause))
 
 
 def fit_to_data(
     recipe: TrainingRecipe, tiles: int, processes: int, *, keep_rate: bool
 ) -> TrainingRecipe:
     """Shrink the batch until a pass over `tiles` has two steps, and the warm-up to a tenth."""
-    if tiles < 2 * processes:
-        raise UsageError(
-            f"Training needs at least {2 * processes} tiles, and has {tiles}. Add slides, or cut "
-            "more tiles with a smaller --tile-size."
-        )
+    require_tiles(tiles, 2 * processes)
     room = tiles // _FEWEST_STEPS
     batch_size = max(2, min(recipe.batch_size, room) // processes) * processes
     fitted = _with_batch(recipe, batch_size, max(1, min(recipe.accumulate, room // batch_size)))
     if keep_rate:
         fitted = replace(fitted, learning_rate=recipe.learning_rate)
     if fitted != recipe:
-        logger.info(
+        log.info(
             "To fit %d training tiles%s, the batch is %s instead of %s, at learning rate %.3g.",
             tiles,
             f" and {processes} processes" if processes > 1 else "",
@@ -209,7 +213,7 @@ def fit_to_data(
         )
     warmup = min(recipe.warmup_epochs, _LONGEST_WARMUP * recipe.epochs)
     if warmup < recipe.warmup_epochs:
-        logger.info(
+        log.info(
             "To fit %d epochs, the warm-up takes %.3g instead of %g.",
             *(recipe.epochs, warmup, recipe.warmup_epochs),
         )
@@ -221,7 +225,7 @@ def _is_adam(optimizer: str) -> bool:
 
 
 def _with_batch(recipe: TrainingRecipe, batch_size: int, accumulate: int) -> TrainingRecipe:
-    """The rates of LARS and SGD follow the tiles in a step."""
+    """The learning rates of LARS and SGD grow in proportion to the tiles in a step."""
     growth = batch_size * accumulate / (recipe.batch_size * recipe.accumulate)
     rate = recipe.learning_rate * (1 if _is_adam(recipe.optimizer) else growth)
     return replace(recipe, batch_size=batch_size, accumulate=accumulate, learning_rate=rate)

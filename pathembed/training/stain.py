@@ -5,12 +5,10 @@ from dataclasses import dataclass
 
 import cv2
 import numpy as np
-from numpy.typing import NDArray
 
-from pathembed.arrays import Pixels
+from pathembed.support.arrays import Floats, Pixels
 
-Floats = NDArray[np.float64]
-
+NO_PIXELS = np.empty((0, 3), np.uint8)
 _FAINTEST_DENSITY = 0.15
 _FEWEST_PIXELS = 200
 # H and E lie about 30° apart. Noise alone spreads a single stain over up to about 10°.
@@ -37,7 +35,7 @@ class Stain:
         return np.asarray(columns / np.linalg.norm(columns, axis=0))
 
     def concentrations(self, pixels: Pixels) -> Floats:
-        """Haematoxylin, eosin and residual in place of red, green and blue."""
+        """Each pixel's amounts of haematoxylin, eosin and the residual."""
         return optical_density(pixels) @ np.linalg.inv(self.matrix).T
 
 
@@ -46,12 +44,12 @@ def optical_density(pixels: Pixels) -> Floats:
 
 
 def stain_sample(tile: Pixels) -> Pixels:
-    """Every tenth row and column as [N, 3]; none unless the tile is clean tissue throughout."""
+    """Every tenth row and column as pixels [N, 3], or none if the tile has glass, ink or a fold."""
     cells = cv2.resize(tile, (4, 4), interpolation=cv2.INTER_AREA).astype(np.int16)
     red, green = cells[..., 0], cells[..., 1]
     is_ink = (np.ptp(cells, axis=2) < 10) | (green > red)
     if np.count_nonzero((green <= 225) & ~is_ink) < 13 or red.min() < 100:
-        return np.empty((0, 3), np.uint8)
+        return NO_PIXELS
     return tile[::10, ::10].reshape(-1, 3).copy()
 
 

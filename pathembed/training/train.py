@@ -1,9 +1,10 @@
-"""`pathembed train` as one call."""
+"""`train_encoder`: from the inputs to a checkpoint, and its comparison with the start."""
 
-import copy
 import hashlib
 import logging
-from collections.abc import Iterator, Sequence
+import math
+import statistics
+from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -11,32 +12,30 @@ from typing import Any
 
 import torch
 
-from pathembed.errors import DeviceError
+from pathembed.errors import DeviceError, Message
+from pathembed.export.backbone import Backbone
 from pathembed.export.checkpoint import load_checkpoint, write_checkpoint
-from pathembed.export.layer_mix import LayerMix, unmixed
-from pathembed.files import as_path, as_paths
-from pathembed.inputs import Inputs, resolve_inputs
-from pathembed.summaries import brief
+from pathembed.export.networks import LayerMix
+from pathembed.slides.discovery import Source
+from pathembed.slides.inputs import Inputs, resolve_inputs
+from pathembed.support.files import as_path, as_paths
+from pathembed.support.text import brief
+from pathembed.tables.cohort import patient_of
 from pathembed.tables.reading import column_name
 from pathembed.training import processes
-from pathembed.training.adapters import merged
-from pathembed.training.comparison import Comparison
-from pathembed.training.encoding import TileEncoder
-from pathembed.training.groups import Group, group_inputs
-from pathembed.training.history import Epoch, best_epoch
-from pathembed.training.loop import run_epochs
-from pathembed.training.recipes import LAYER_MIX, TrainingRecipe, fit_to_data, recipe_for
-from pathembed.training.refining import refine
+from pathembed.training.backbone import load_start
+from pathembed.training.comparison import Comparison, compare_with_start
+from pathembed.training.cutting import Group, cut_groups, group_inputs, patch_side, tiling_for
+from pathembed.training.dataset import Split, TileSet, hold_out_cases, label_tiles, split_by_case
+from pathembed.training.job import Job
+from pathembed.training.recipes import TrainingRecipe, fit_to_data, recipe_for
+from pathembed.training.refining import Refined, refine
 from pathembed.training.run_folder import RunFolder
-from pathembed.training.scale import patch_side, trained_mpp, with_field_of_view
-from pathembed.training.settings import DataOptions, Settings, with_options
-from pathembed.training.splits import split_by_case
-from pathembed.training.start import starting_point
-from pathembed.training.tileset import TileSet, pack_groups, report_packs
+from pathembed.training.settings import LAYER_MIX, Settings
 from pathembed.training.trainer import Trainer
-from pathembed.training.trial import Facts, compare_with_start, facts_of
+from pathembed.training.views import views_of
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _FEWEST_FOR_A_STAIN = 32
 
@@ -44,6 +43,7 @@ _FEWEST_FOR_A_STAIN = 32
 @dataclass(frozen=True, kw_only=True)
 class TrainingResult:
     checkpoint: Path
+    method: str
     best_epoch: int
     """Counted from 1."""
     validation_loss: float | None
@@ -56,7 +56,9 @@ class TrainingResult:
     failed: list[dict[str, str]]
     """The `path` and `reason` of each input that was left out as unreadable."""
     comparison: Comparison | None = None
-    """With the encoder that the run started from. None if no case was held out."""
+    """With the encoder that the run started from. None with fewer than two held-out cases."""
+    kept_start: bool = False
+    """Whether the checkpoint holds the start, because refining did not prove to be as good."""
 
     def __repr__(self) -> str:
         verdict = {"verdict": self.comparison.verdict} if self.comparison else {}
@@ -67,134 +69,135 @@ def train_encoder(
     inputs: Path | str | Sequence[Path | str],
     out: Path | str,
     *,
-    settings: Settings | None = None,
-    data: DataOptions | None = None,
     device: str = "auto",
     precision: str = "auto",
     **options: Any,
 ) -> TrainingResult:
     """Train on slides or patches, into the folder `out`. The same call resumes a stopped run.
 
-    `options` are the fields of `Settings` and `DataOptions`, such as `preset` or `metadata`.
+    `options` are the fields of `Settings`, such as `preset`, `metadata` or `learning_rate`.
     """
-    settings, data = with_options(settings, data, options)
-    recipe = recipe_for(settings)
+    settings = Settings(**options)
+    recipe = recipe_for(settings, processes=processes.started())
     place = processes.choose_device(device)
     precision = processes.choose_precision(precision, place)
     with processes.joined(place), _repeatable(place, recipe.seed):
-        found = resolve_inputs(as_paths(inputs), data.metadata)
+        found = resolve_inputs(as_paths(inputs), settings.metadata)
         folder = RunFolder(as_path(out))
         with folder.held():
-            result = _train(found, folder, recipe, settings, data, place, precision)
+            result = _run(found, folder, recipe, settings, place, precision)
             folder.finish(result)
-    comparison = result.pop("comparison", None)
+    stored = result.pop("comparison", None)
+    comparison = Comparison.from_json(stored) if stored and stored["cases"] > 1 else None
     return TrainingResult(
-        checkpoint=folder.checkpoint,
-        comparison=comparison and Comparison.from_json(comparison),
-        **result,
+        checkpoint=folder.checkpoint, method=recipe.method, comparison=comparison, **result
     )
 
 
-def _train(
+def _run(
     inputs: Inputs,
     folder: RunFolder,
     recipe: TrainingRecipe,
     settings: Settings,
-    data: DataOptions,
     device: torch.device,
     precision: str,
 ) -> dict[str, Any]:
-    backbone, dim, recipe = starting_point(recipe, settings)
-    side_px = patch_side(inputs.sources)
-    recipe = replace(recipe, tile_px=min(recipe.tile_px, side_px or recipe.tile_px))
-    data = _with_enough_tiles(data, inputs, recipe)
-    groups = group_inputs(inputs, data, recipe.tile_px, recipe.seed)
+    """The fields of the result, as `run.json` holds them."""
+    start, dim, recipe = load_start(recipe, settings)
+    patch_px = patch_side(inputs.sources)
+    # A mix is fitted to patches that are enlarged as `embed` will enlarge them.
+    least_px = recipe.input_px if recipe.method == LAYER_MIX else 0
+    recipe = replace(recipe, tile_px=min(recipe.tile_px, max(patch_px or recipe.tile_px, least_px)))
+    slides = sum(source.kind == "slide" for source in inputs.sources)
+    if recipe.fit_tiles and slides and settings.sample is None:
+        # A fit need not wait for every tile to be cut. Some slides have few, so take double.
+        share = 2 * recipe.fit_tiles // slides
+        settings = replace(settings, sample=max(share, _FEWEST_FOR_A_STAIN))
+    groups = group_inputs(inputs, settings, recipe.tile_px)
     label = settings.label and column_name(settings.label)
     identity = {
         **asdict(recipe),
-        "starting_weights": backbone.fingerprint()[:16] if recipe.init else None,
+        "starting_weights": start.fingerprint()[:16] if recipe.init else None,
         "label": label,
         "precision": precision,
         "processes": processes.count(),
-        "inputs": _digest(inputs, groups, label),
+        "inputs": _digest_of_inputs(inputs, groups, label),
     }
     if finished := folder.claim(identity):
-        logger.info("The run in %s has already finished.", folder.path)
+        log.info("The run in %s has already finished.", folder.path)
         return finished
-    packs = pack_groups(groups, folder.tiles)
-    failed = report_packs(inputs, packs)
+    packs, failed = cut_groups(inputs, groups, folder.tiles)
     tiles = TileSet(packs, recipe.tile_px)
-    facts = facts_of(tiles, inputs.metadata, label, is_taught=recipe.method == "supervised")
-    _warn_of_loose_patches(inputs, recipe)
-    backbone = replace(backbone, mpp=trained_mpp(inputs.sources, side_px, data, recipe))
-    backbone = with_field_of_view(backbone, inputs.sources, side_px, data, recipe)
-    encoder = TileEncoder(tiles, backbone, device, precision)
+    labels = label_tiles(tiles, inputs.metadata, label, is_supervised=recipe.method == "supervised")
+    if recipe.validation:
+        _warn_of_patches_without_case(inputs)
+    start = with_scale(start, inputs.sources, patch_px, settings, recipe)
+    job = Job(recipe, start, dim, tiles, labels, device, precision)
     if recipe.method == LAYER_MIX:
-        result = processes.on_first(lambda: _refine(encoder, recipe, facts, folder))
+        must_be_tested = settings.preset is None and recipe.validation > 0
+        result = processes.on_first(lambda: _refine(job, folder, must_be_tested=must_be_tested))
     else:
-        result = _descend(encoder, dim, recipe, facts, folder, settings)
-    if result["comparison"] is None:
-        logger.warning("No case was held out, so nothing shows whether training helped.")
-    failures = [{"path": str(it.path), "reason": it.reason} for it in failed]
-    return {**result, "mpp": backbone.mpp, "failed": failures}
+        result = _train_weights(job, folder, keep_rate=settings.learning_rate is not None)
+    if result["comparison"] is None and not result.get("kept_start"):
+        cause = "Fewer than two cases were held out, so nothing shows whether training helped"
+        log.warning(Message("{}. Add cases, or raise {validation}.", cause))
+    return {**result, "mpp": start.mpp, "failed": failed}
 
 
-def _refine(
-    encoder: TileEncoder, recipe: TrainingRecipe, facts: Facts, folder: RunFolder
-) -> dict[str, Any]:
-    refined = refine(encoder.like.network, encoder, recipe, facts)
-    mixed = replace(encoder.like, network=refined.network)
-    write_checkpoint(folder.checkpoint, mixed, {**asdict(recipe), "epoch": 1})
+def _refine(job: Job, folder: RunFolder, *, must_be_tested: bool) -> dict[str, Any]:
+    """Write the refined encoder, or else its start if that is the safer one."""
+    if must_be_tested and len(set(job.labels.cases)) == 1:
+        log.warning(
+            Message(
+                "One case cannot show whether refining helps. Add cases, or give {preset:refine} "
+                "to fit to this one all the same."
+            )
+        )
+        refined = Refined(job.start.network, 0, None)
+    else:
+        refined = refine(job)
+    tiles, comparison = refined.tiles, refined.comparison
+    kept_start = comparison.is_behind if comparison else not tiles
+    kept = job.start if kept_start else replace(job.start, network=refined.network)
+    write_checkpoint(folder.checkpoint, kept, {**asdict(job.recipe), "epoch": int(not kept_start)})
     return {
+        "kept_start": kept_start,
         "best_epoch": 1,
         "validation_loss": None,
         "epochs": 1,
-        "batch_size": refined.tiles,
-        "train_tiles": refined.tiles,
+        "batch_size": tiles,
+        "train_tiles": tiles,
         "validation_tiles": 0,
         "validation_cases": [],
-        "comparison": refined.comparison and asdict(refined.comparison),
+        "comparison": comparison and asdict(comparison),
     }
 
 
-def _descend(
-    encoder: TileEncoder,
-    dim: int,
-    recipe: TrainingRecipe,
-    facts: Facts,
-    folder: RunFolder,
-    settings: Settings,
-) -> dict[str, Any]:
-    """Train a copy of the start by gradient descent."""
-    start, tiles, device = encoder.like.network, encoder.tiles, encoder.device
-    taught = facts.classes if recipe.method == "supervised" else None
-    labels = None if taught is None else taught.tolist()
-    split = split_by_case(facts.cases.tolist(), labels, recipe.validation, recipe.seed)
-    keep_rate = settings.learning_rate is not None
-    recipe = fit_to_data(recipe, len(split.train), processes.count(), keep_rate=keep_rate)
-    backbone = replace(encoder.like, network=copy.deepcopy(unmixed(start)))
-    trainer = Trainer(backbone, dim, recipe, tiles, split, device, encoder.precision)
-    logger.info(
+def _train_weights(job: Job, folder: RunFolder, *, keep_rate: bool) -> dict[str, Any]:
+    state = folder.load_state(len(job.tiles))
+    split = _split(job, state)
+    recipe = fit_to_data(job.recipe, len(split.train), processes.count(), keep_rate=keep_rate)
+    job = replace(job, recipe=recipe)
+    trainer = Trainer(job, split, folder)
+    log.info(
         "Training %s with %s on %s in %s: %d tiles, and %d more of %d cases for validation.",
-        *(backbone.architecture, recipe.method, device, encoder.precision),
+        *(recipe.backbone, recipe.method, job.device, job.precision),
         *(len(split.train), len(split.validation), len(split.validation_cases)),
     )
-    if isinstance(start, LayerMix):
-        logger.warning("The start was refined. Its layer mix is dropped, as it will no longer fit.")
-    if processes.count() > 1 and device.type == "cpu":
-        logger.warning("On CPUs, batch norm sees only its own process's part of a batch.")
+    if isinstance(job.start.network, LayerMix):
+        log.warning("The start was refined. Its layer mix is dropped, as it will no longer fit.")
+    if processes.count() > 1 and job.device.type == "cpu":
+        log.warning("On CPUs, batch norm sees only its own process's part of a batch.")
+    if state:
+        trainer.restore(state)
+    del state  # It is as large as the model and its optimiser together.
+    best = trainer.run()
 
-    def keep(epoch: Epoch) -> None:
-        trained = replace(backbone, network=merged(trainer.model.backbone))
-        write_checkpoint(folder.checkpoint, trained, {**asdict(recipe), "epoch": epoch.epoch})
-
-    def judge() -> Comparison:
+    def judge() -> dict[str, Any] | None:
         trainer.model.cpu()
-        kept = load_checkpoint(folder.checkpoint).network
-        return compare_with_start(start, kept, encoder, recipe, split, facts)
+        comparison = compare_with_start(job, load_checkpoint(folder.checkpoint).network, split)
+        return asdict(comparison) if comparison else None
 
-    best = best_epoch(run_epochs(trainer, folder, len(tiles), keep))
-    comparison = processes.on_first(judge) if len(split.validation) else None
     return {
         "best_epoch": best.epoch,
         "validation_loss": best.validation_loss,
@@ -203,29 +206,69 @@ def _descend(
         "train_tiles": len(split.train),
         "validation_tiles": len(split.validation),
         "validation_cases": split.validation_cases,
-        "comparison": comparison and asdict(comparison),
+        "comparison": processes.on_first(judge) if len(split.validation_cases) > 1 else None,
     }
 
 
-def _warn_of_loose_patches(inputs: Inputs, recipe: TrainingRecipe) -> None:
-    patches = (it.id for it in inputs.sources if it.kind == "patch")
-    if recipe.validation and not all(inputs.metadata.get(it, {}).get("case_id") for it in patches):
-        logger.warning(
-            "A patch without a case_id is its own case, so validation may share slides with "
-            "training. Give cases in a --metadata table."
-        )
+def _split(job: Job, state: dict[str, Any] | None) -> Split:
+    """A resumed run keeps its split, or it would validate on cases that it has learnt from."""
+    recipe = job.recipe
+    labels = job.labels if recipe.method == "supervised" else job.labels.without_classes()
+    if state and "validation_cases" in state:
+        held = state["validation_cases"]
+    else:
+        held = hold_out_cases(labels, recipe.validation, recipe.seed, as_in_format_1=bool(state))
+    split = split_by_case(labels, held)
+    if recipe.validation and not split.validation_cases:
+        log.warning("There are too few cases to validate on, so the last epoch is kept.")
+    return split
 
 
-def _with_enough_tiles(data: DataOptions, inputs: Inputs, recipe: TrainingRecipe) -> DataOptions:
-    """A fit to a few thousand tiles need not wait for every tile of an archive to be cut."""
-    slides = sum(it.kind == "slide" for it in inputs.sources)
-    if not (recipe.fit_tiles and slides) or data.sample is not None:
-        return data
-    # Twice each slide's share, as some have few tiles.
-    return replace(data, sample=max(2 * recipe.fit_tiles // slides, _FEWEST_FOR_A_STAIN))
+def with_scale(
+    backbone: Backbone,
+    sources: Sequence[Source],
+    patch_px: int | None,
+    settings: Settings,
+    recipe: TrainingRecipe,
+) -> Backbone:
+    """Record the sides of the training tiles, and the µm/px at which the network sees them."""
+    tile_px = patch_px or recipe.tile_px
+    if patch_px:
+        mpp = _common_scale({source.mpp or settings.mpp for source in sources})
+        sizes_um: tuple[float, ...] = (mpp * tile_px,) if mpp else ()
+    else:
+        sizes_um = tiling_for(settings, tile_px).sizes_um
+        mpp = _common_scale({size_um / tile_px for size_um in sizes_um})
+    if not sizes_um and recipe.method == LAYER_MIX:
+        return backbone  # Its weights stay, so the scale that suited them still does.
+    seen_mpp = None
+    if mpp:
+        # Views are cropped and resized. If none of them has the tiles' scale, take the nearest.
+        coarsest = mpp * tile_px / recipe.input_px
+        finest = coarsest * math.sqrt(views_of(recipe.method)[0].least_area)
+        seen_mpp = float(f"{min(max(mpp, finest), coarsest):.6g}")
+        if not math.isclose(seen_mpp, mpp, rel_tol=1e-3):
+            log.info("Resized to %d px, the tiles show %.3g µm/px.", recipe.input_px, seen_mpp)
+    else:
+        log.info(Message("The tiles have no one known scale ({mpp}), so the checkpoint has none."))
+    field_um = tuple(round(size_um, 6) for size_um in sizes_um)
+    return replace(backbone, mpp=seen_mpp, field_um=field_um, tile_px=tile_px if field_um else None)
 
 
-def _digest(inputs: Inputs, groups: Sequence[Group], label: str | None) -> str:
+def _common_scale(scales: Set[float | None]) -> float | None:
+    known = [scale for scale in scales if scale]
+    agree = len(known) == len(scales) and max(known) <= 1.1 * min(known)
+    return statistics.median(known) if agree else None
+
+
+def _warn_of_patches_without_case(inputs: Inputs) -> None:
+    names = (each.id for each in inputs.sources if each.kind == "patch")
+    if any(patient_of(name, inputs.metadata.get(name, {})) == name for name in names):
+        cause = "A patch without a case_id is its own case, so validation may see trained slides"
+        log.warning(Message("{}. Give cases in a {metadata} table.", cause))
+
+
+def _digest_of_inputs(inputs: Inputs, groups: Sequence[Group], label: str | None) -> str:
     columns = sorted(
         (name, row.get("case_id", ""), row.get(label or "", ""))
         for name, row in inputs.metadata.items()
@@ -245,6 +288,5 @@ def _repeatable(device: torch.device, seed: int) -> Iterator[None]:
         try:
             yield
         except torch.OutOfMemoryError as error:
-            raise DeviceError(
-                f"{device} ran out of memory. Use a smaller --batch-size, or more GPUs."
-            ) from error
+            advice = Message("Use a smaller {batch_size}, or more GPUs.")
+            raise DeviceError(Message("{} ran out of memory. {}", device, advice)) from error

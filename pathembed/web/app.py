@@ -11,12 +11,12 @@ from fastapi.security import HTTPBearer
 from fastapi.staticfiles import StaticFiles
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 
-from pathembed.web import failures
-from pathembed.web.api import cohort, consult, images, scores, search, slides, tissue
+from pathembed.web.api import cohort, scores, search, slides, tissue
 from pathembed.web.api import collection as collection_routes
 from pathembed.web.atlas import ServedAtlas
+from pathembed.web.errors import RESPONSES, install_error_handlers
 from pathembed.web.guard import Guard
-from pathembed.web.uploads import LIMITS
+from pathembed.web.transfers import LIMITS
 
 _STATIC = Path(__file__).parent / "static"
 
@@ -58,7 +58,7 @@ def create_app(
         summary="Similar-case search and slide scores. For research use, not for diagnosis.",
         description=f"{LIMITS} Coordinates are level-0 pixels.",
         lifespan=lifespan,
-        responses=failures.RESPONSES,
+        responses=RESPONSES,
         # The guard checks the token. This only tells clients of it.
         dependencies=[Security(HTTPBearer(auto_error=False))] if token else [],
         generate_unique_id_function=lambda route: route.name,
@@ -68,10 +68,10 @@ def create_app(
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.atlas = atlas
-    failures.install(app)
+    install_error_handlers(app)
     app.add_middleware(RequestBodyLimitMiddleware, max_body_size=LIMITS.request_bytes)
     app.add_middleware(Guard, token=token, allowed_hosts=allowed_hosts)
-    for routes in (search, consult, images, slides, scores, cohort, tissue, collection_routes):
+    for routes in (search, slides, scores, cohort, tissue, collection_routes):
         app.include_router(routes.router, prefix="/api")
     _add_pages(app)
     return app

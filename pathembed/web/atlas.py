@@ -1,39 +1,118 @@
-"""What one server keeps open between requests. The catalogue is read afresh for each."""
+"""What one server keeps open between requests."""
 
 import asyncio
-import secrets
 import threading
-from collections.abc import AsyncIterator, Callable
+import weakref
+from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import numpy as np
 import psutil
 from fastapi import Depends, HTTPException, Query, Request
 
-from pathembed.cohort.findings import Quality
-from pathembed.cohort.measuring import measures_of
-from pathembed.cohort.quality import assess
-from pathembed.retrieval.search import Searcher
+from pathembed.atlas import Atlas
+from pathembed.errors import CohortError
+from pathembed.mil.heatmaps import Heatmap, heatmap_of
+from pathembed.mil.results import Score
+from pathembed.mil.scorer import Scorer
+from pathembed.mil.scoring import score_slides
+from pathembed.quality.measuring import measures_of
+from pathembed.quality.qc import assess
+from pathembed.quality.report import Quality
+from pathembed.slides.geometry import Box
+from pathembed.slides.slide import Slide
 from pathembed.slides.tiling import Tiling
-from pathembed.store.cache import UntilChanged
-from pathembed.store.columns import require_column
-from pathembed.store.listing import Listing
+from pathembed.store.cache import Cache
+from pathembed.store.collection import Collection
+from pathembed.store.columns import Columns
+from pathembed.store.integrity import skipping_damaged
+from pathembed.store.pixels import open_stored, read_box, read_patch
 from pathembed.store.records import StoredSlide
-from pathembed.store.soundness import on_sound_slides
-from pathembed.tables.reading import column_name
-from pathembed.web.classifier import Classifier
-from pathembed.web.filters import columns_of
-from pathembed.web.open_slides import OpenSlides
+from pathembed.store.snapshot import Snapshot
+from pathembed.support.arrays import Pixels
 
 T = TypeVar("T")
-# Each search may hold a decoded photo and a block of vectors.
+
+
+# This many requests compute at once, as each may hold a decoded photo and a block of vectors.
 _MOST_AT_ONCE = 8
 # Somebody is waiting at the page, and would rather hear that Triton is down.
 _TRITON_PATIENCE_S = 1
+_MOST_OPEN = 8
 
 
-class ServedAtlas:
+class Classifier:
+    """A MIL model on one collection. It keeps each slide's score until that slide changes."""
+
+    def __init__(self, collection: Collection, model: Path | str, *, same_encoder: bool) -> None:
+        self.scorer = Scorer(model)
+        self.scorer.require_recipe(collection, same_encoder=same_encoder)
+        self._collection, self._same_encoder = collection, same_encoder
+        self._scores: dict[tuple[str, str, str], Score] = {}
+
+    def scores(self, slides: Sequence[StoredSlide]) -> list[Score]:
+        """The scores of `mil score`. Slides without tiles, or with damaged ones, are left out."""
+        keys = {
+            slide.slide_id: (slide.slide_id, slide.case_id, slide.file.write_id)
+            for slide in slides
+            if slide.tiles
+        }
+        if missing := [name for name, key in keys.items() if key not in self._scores]:
+            folder, vouched = self._collection.folder, self._same_encoder
+            found = score_slides(folder, self.scorer, slide_ids=missing, same_encoder=vouched)
+            self._scores.update({keys[score.slide_id]: score for score in found if score.slide_id})
+        return [self._scores[key] for key in keys.values() if key in self._scores]
+
+    def heatmap(self, slide: StoredSlide) -> Heatmap:
+        if not slide.tiles:
+            raise CohortError(f"{slide.slide_id} has no tiles.")
+        tiles = self._collection.read(slide)
+        return heatmap_of(slide, tiles, self.scorer, self.scorer.score(tiles.features))
+
+
+class _Handle:
+    """Closes its slide once the cache and every reader have let go of it."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.slide: Slide | None = None
+
+
+class OpenSlides:
+    """The most recently read slides. Threads may share it."""
+
+    def __init__(self, *, icc: bool) -> None:
+        self._icc = icc
+        self._handles = Cache(_MOST_OPEN)
+
+    def read(self, stored: StoredSlide, box: Box | None, longest_px: int) -> Pixels:
+        """A level-0 box of a slide, or all of it. A patch is always read whole."""
+        if stored.kind == "patch":
+            return read_patch(stored, longest_px)
+        # A file that was touched is opened again, and so checked again.
+        handle = self._handles.get((stored.path, stored.digest, _file_state(stored.path)), _Handle)
+        with handle.lock:
+            if handle.slide is None:
+                handle.slide = open_stored(stored, icc=self._icc)
+                weakref.finalize(handle, handle.slide.close)
+            return read_box(handle.slide, box or handle.slide.bounds, longest_px)
+
+    def close(self) -> None:
+        self._handles.clear()
+
+
+def _file_state(path: str | None) -> tuple[int, int] | None:
+    try:
+        state = Path(path).stat() if path else None
+    except OSError:
+        return None
+    return (state.st_ino, state.st_ctime_ns) if state else None
+
+
+class ServedAtlas(Atlas):
+    """An atlas with what the routes share: a classifier, open slides and a queue for searches."""
+
     def __init__(
         self,
         collection: Path | str,
@@ -41,57 +120,42 @@ class ServedAtlas:
         model: Path | str | None,
         same_encoder: bool,
         label: str | None,
-        triton: str | None,
-        device: str,
-        repository: Path | str | None,
+        **encoding: Any,
     ) -> None:
-        self.searcher = Searcher(
-            collection,
-            triton=triton,
-            device=device,
-            repository=repository,
-            triton_patience_s=_TRITON_PATIENCE_S,
+        super().__init__(collection, triton_patience_s=_TRITON_PATIENCE_S, **encoding)
+        snapshot, recipe = self.collection.snapshot(), self.recipe
+        self.label = Columns(snapshot).require(label) if label else None
+        self.classifier = (
+            Classifier(self.collection, model, same_encoder=same_encoder) if model else None
         )
-        self.collection = opened = self.searcher.collection
-        slides, recipe = opened.slides(), opened.recipe
-        self.label = column_name(label) if label else None
-        if self.label:
-            require_column(opened, slides, self.label)
-        self.classifier = Classifier(opened, model, same_encoder=same_encoder) if model else None
-        self.columns = UntilChanged(opened, lambda: columns_of(opened))
-        self.version = UntilChanged(opened, lambda: secrets.token_hex(8))
         self.tiling = recipe.tiling or Tiling()
         self.open_slides = OpenSlides(icc=self.tiling.icc)
         self.turns = asyncio.Semaphore(min(psutil.cpu_count() or 1, _MOST_AT_ONCE))
-        self._surveying = threading.Lock()
-        if recipe.source and any(slide.tiles for slide in slides):
-            # So that a missing model stops the start, and the first user does not wait for it.
-            self.searcher.consult(np.full((8, 8, 3), 200, np.uint8), k=1)
+        self._cohort_lock = threading.Lock()
+        if recipe.source and snapshot.tiles.any():
+            # Run one consult now, so that a missing model stops the start, and the first user does
+            # not wait for it to load.
+            self.consult(np.full((8, 8, 3), 200, np.uint8), k=1)
 
     def close(self) -> None:
-        self.searcher.close()
+        super().close()
         self.open_slides.close()
 
-    def surveyed(self, work: Callable[[Listing], T]) -> T:
-        """Work on the whole cohort, one at a time: a second asker then finds it cached."""
-        with self._surveying:
-            return on_sound_slides(self.collection, work)
+    def run_on_cohort(self, work: Callable[[Snapshot], T]) -> T:
+        """Run one job on the whole cohort at a time, so that a second client finds it cached."""
+        with self._cohort_lock:
+            return skipping_damaged(self.collection, work)
 
     def quality(self) -> Quality:
-        opened = self.collection
-
-        def work(listing: Listing) -> Quality:
-            # `qc` adds measures there, and leaves the catalogue as it is.
-            measured = opened.pictures_folder.exists() and opened.pictures_folder.stat().st_mtime_ns
-            return listing.derived(
-                ("quality", measured),
-                lambda: assess(opened, listing, measures_of(opened, listing, read_slides=False)),
+        def work(snapshot: Snapshot) -> Quality:
+            return snapshot.cached(
+                "quality", lambda: assess(snapshot, measures_of(snapshot, read_slides=False))
             )
 
-        return self.surveyed(work)
+        return self.run_on_cohort(work)
 
     def slide(self, slide_id: str) -> StoredSlide:
-        """The only way from a client's text to a file: through the catalogue."""
+        """Look a client's id up in the catalogue, so that its text never becomes part of a path."""
         with self.collection.catalogue() as catalogue:
             found = catalogue.slides(slide_id=slide_id)
         if not found:
@@ -101,7 +165,8 @@ class ServedAtlas:
 
 def _atlas(request: Request) -> ServedAtlas:
     atlas: ServedAtlas = request.app.state.atlas
-    atlas.collection.require_same_recipe()
+    with atlas.collection.catalogue() as catalogue:
+        atlas.collection.require_same_recipe(catalogue)
     return atlas
 
 

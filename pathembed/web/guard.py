@@ -1,4 +1,4 @@
-"""Who may ask: the checks of Host, Origin and token that come before every route."""
+"""Access control: the checks of Host, Origin and token that come before every route."""
 
 import ipaddress
 import secrets
@@ -11,8 +11,8 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pathembed.serving.addresses import is_loopback
-from pathembed.web.failures import failure
-from pathembed.web.uploads import LIMITS
+from pathembed.web.errors import failure
+from pathembed.web.transfers import LIMITS
 
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data: blob:; "
@@ -32,7 +32,11 @@ _LOCKED_PAGE = f"""<!doctype html>
 
 
 class Guard:
-    """Any site can make a browser call a local server, or point its own name at one."""
+    """Middleware that refuses requests from other sites, and those without the token.
+
+    Even a local server needs it: any site can make a browser call one, or point its own name at
+    one.
+    """
 
     def __init__(self, app: ASGIApp, token: str | None, allowed_hosts: Sequence[str]) -> None:
         self._app, self._token = app, token
@@ -59,7 +63,9 @@ class Guard:
         host, origin = request.headers.get("host", "").lower(), request.headers.get("origin")
         if not self._is_ours(host):
             return failure(
-                400, f"This server does not answer to {host!r}. --allow-host NAME adds a name."
+                400,
+                f"This server does not answer to {host!r}. `pathembed ui --allow-host` adds a "
+                "name.",
             )
         if origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}"):
             return failure(403, "Requests from other sites are refused.")
@@ -70,7 +76,7 @@ class Guard:
             name = urlsplit(f"//{host}").hostname or ""
             if is_loopback(name) or name in self._names:
                 return self._token is not None or is_loopback(name)
-            # An address, unlike a name, cannot be pointed here by a stranger.
+            # Another site can point a DNS name at this server, but not an IP address.
             ipaddress.ip_address(name)
         except ValueError:
             return False
@@ -84,7 +90,7 @@ class Guard:
         # Cookies ignore ports, and one machine may serve several collections.
         cookie = f"pathembed-{port}"
         if request.scope["path"] == "/" and self._is_token(request.query_params.get("token")):
-            # Onward at once, so that the token stays out of the address bar.
+            # Redirect at once, so that the token stays out of the address bar.
             welcome = RedirectResponse("./", 303)
             secure = request.scope["scheme"] == "https"
             welcome.set_cookie(cookie, self._token, httponly=True, samesite="lax", secure=secure)
@@ -109,7 +115,7 @@ def _is_api(scope: Scope) -> bool:
 
 
 def _check_size(request: Request) -> Response | None:
-    """Refuse with a reason, and before the upload. A body of no stated length is cut off later."""
+    """Refuse a large upload before it is sent. A body of no stated length is cut off later."""
     length = request.headers.get("content-length", "")
     if length.isdecimal() and int(length) > LIMITS.request_bytes:
         return failure(413, f"The upload is too large. {LIMITS}")

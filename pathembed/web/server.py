@@ -14,10 +14,10 @@ from typing import Any, Self
 import psutil
 import uvicorn
 
-from pathembed.errors import ServerError, UsageError
-from pathembed.files import as_path
+from pathembed.errors import Message, ServerError, UsageError
 from pathembed.serving.addresses import bracketed, is_loopback
-from pathembed.summaries import brief
+from pathembed.support.files import as_path
+from pathembed.support.text import brief
 from pathembed.web.app import create_app
 
 _TOKEN = re.compile(r"[A-Za-z0-9_-]{16,}")
@@ -28,7 +28,7 @@ def serve(
     collection: Path | str, *, ready: Callable[[list[str]], None] = print, **settings: Any
 ) -> None:
     """Serve until interrupted. `ready` gets the page's links; `settings` are those of `ui`."""
-    server, listener, links = _prepared(collection, **settings)
+    server, listener, links = _prepare_server(collection, **settings)
     with listener:
         ready(links)
         server.run([listener])
@@ -68,10 +68,10 @@ def ui(collection: Path | str, **settings: Any) -> RunningPage:
     `settings` are the command's options: `host`, `port`, `tls_cert`, `tls_key`, `token`,
     `allowed_hosts`, `label`, `model`, `same_encoder`, `triton`, `device` and `repository`.
     """
-    return RunningPage(*_prepared(collection, **settings))
+    return RunningPage(*_prepare_server(collection, **settings))
 
 
-def _prepared(
+def _prepare_server(
     collection: Path | str,
     *,
     host: str = "127.0.0.1",
@@ -82,13 +82,15 @@ def _prepared(
     allowed_hosts: str | Sequence[str] = (),
     **settings: Any,
 ) -> tuple[uvicorn.Server, socket.socket, list[str]]:
-    """If others can reach the server and there is no `token`, one is made up."""
-    tls_cert, tls_key = (as_path(it) if it else None for it in (tls_cert, tls_key))
+    """Set up a server, its socket and its links. If others can reach it, it gets a token."""
+    tls_cert, tls_key = (as_path(path) if path else None for path in (tls_cert, tls_key))
     allowed_hosts = [allowed_hosts] if isinstance(allowed_hosts, str) else allowed_hosts
     if token is not None and not _TOKEN.fullmatch(token):
-        raise UsageError("--token needs 16 or more letters, digits, - or _.")
+        raise UsageError(Message("{token} needs 16 or more letters, digits, - or _."))
     if not host or any(not name or re.search("[:/*]", name) for name in allowed_hosts):
-        raise UsageError("--host and --allow-host take a plain name, such as atlas.example.org.")
+        raise UsageError(
+            Message("{host} and {allowed_hosts} take a plain name, such as atlas.example.org.")
+        )
     if tls_cert or tls_key:
         _check_tls(tls_cert, tls_key)
     if allowed_hosts or not is_loopback(host):
@@ -117,7 +119,7 @@ def _prepared(
 
 def _check_tls(cert: Path | None, key: Path | None) -> None:
     if not (cert and key):
-        raise UsageError("--tls-cert and --tls-key go together.")
+        raise UsageError(Message("{tls_cert} and {tls_key} go together."))
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, password="")
     except OSError as error:
@@ -132,8 +134,12 @@ def _listen(host: str, port: int) -> socket.socket:
         listener = socket.create_server((host, port), family=family)
     except OSError as error:
         raise ServerError(
-            f"Cannot listen on {bracketed(host)}:{port}. Choose another --port or --host. "
-            f"{error.strerror}"
+            Message(
+                "Cannot listen on {}:{}. Choose another {port} or {host}. {}",
+                bracketed(host),
+                port,
+                error.strerror,
+            )
         ) from error
     # Connections inherit it. Otherwise each answer waits 40 ms for an acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -146,9 +152,9 @@ def _addresses(host: str, family: socket.AddressFamily) -> list[str]:
         return [host]
     running = {name for name, state in psutil.net_if_stats().items() if state.isup}
     found = [
-        it.address
+        address.address
         for name, addresses in psutil.net_if_addrs().items()
-        for it in addresses
-        if name in running and it.family == family and "%" not in it.address
+        for address in addresses
+        if name in running and address.family == family and "%" not in address.address
     ]
     return sorted(found, key=is_loopback)

@@ -6,12 +6,11 @@ import openslide
 import pytest
 from click.testing import CliRunner
 
-from pathembed.benchmarking.machine import benchmark
-from pathembed.benchmarking.made_slide import write_slide
+from pathembed.benchmarking.machine import benchmark, write_slide
 from pathembed.cli.main import main
 from pathembed.errors import ModelError
-from pathembed.export.first_use import ensure_exported
-from pathembed.repository.entry import default_repository
+from pathembed.export.encoder import ensure_exported
+from pathembed.export.repository.entry import default_repository
 from pathembed.serving import tuning
 from pathembed.serving.local import open_local
 from tests.support.fake_gpus import A100, V100, FakeGpus
@@ -62,6 +61,7 @@ def test_the_text_covers_triton_and_names_no_file(tiny, slide, tmp_path):
 
 def test_gpus_are_reported_with_what_fails_and_why(tiny, slide, tmp_path, monkeypatch):
     monkeypatch.setenv("PATHEMBED_CACHE", str(tmp_path))
+    monkeypatch.setattr("pathembed.benchmarking.machine._time_peer", lambda *_: None)
     machine = FakeGpus(monkeypatch, [A100, V100])
     machine.effects[0, "bf16", False] = lambda _, vectors: -vectors
 

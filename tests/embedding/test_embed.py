@@ -3,18 +3,23 @@ import os
 import shutil
 import time
 
+import h5py
 import numpy as np
 import onnxruntime
 import openslide
 import pytest
+from click.testing import CliRunner
 from PIL import Image
 
+from pathembed.atlas import search
+from pathembed.cli.main import main
 from pathembed.embedding import embed as embedding
-from pathembed.embedding import selection
+from pathembed.embedding import jobs
 from pathembed.errors import DeviceError, RecipeError, SlideError
 from pathembed.serving.devices import gpu_count
+from pathembed.serving.engines import has_openvino
 from pathembed.store.collection import Collection
-from pathembed.upkeep import info
+from pathembed.store.maintenance import info
 from tests.support.models import tiny_entry
 from tests.support.slides import glass_image, tissue_image, tissue_texture, write_svs
 from tests.support.triton import running_triton
@@ -44,7 +49,7 @@ def test_each_row_is_the_vector_of_the_tile_at_its_coordinates(run, slides, atla
     for name, tiles in rows.items():
         assert_matches_openslide(entry, slides / f"{name}.svs", tiles)
         assert Image.open(Collection(atlas).picture_path(name)).format == "JPEG"
-    assert (report.embedded, report.runtime, report.precision) == (3, "onnxruntime", "fp32")
+    assert (report.embedded, report.precision) == (3, "fp32")
     assert report.tiles == info(atlas).indexed_tiles == sum(map(len, rows.values()))
     assert report.limited_by in report.stage_seconds
 
@@ -93,7 +98,7 @@ def test_moved_slides_are_relinked_and_a_namesake_overwrites_nothing(run, slides
 
 
 def test_patches_share_files_and_fail_one_by_one(run, tmp_path, atlas, entry, monkeypatch):
-    monkeypatch.setattr(selection, "PATCHES_PER_FILE", 100)
+    monkeypatch.setattr(jobs, "PATCHES_PER_FILE", 100)
     (folder := tmp_path / "patches" / "tumour").mkdir(parents=True)
     texture = tissue_texture(224, 600)
     images = {f"tumour/{n:03}.png": texture[2 * n : 2 * n + 224] for n in range(150)}
@@ -200,7 +205,47 @@ def test_a_folder_without_images_is_an_error(run, tmp_path):
 
 def test_the_rate_leaves_out_the_export(run, slides, monkeypatch):
     choose = embedding.choose_model
-    monkeypatch.setattr(embedding, "choose_model", lambda *it: time.sleep(1) or choose(*it))
+    monkeypatch.setattr(embedding, "choose_model", lambda *a: time.sleep(0.2) or choose(*a))
     report = run(slides)
-    assert 1 <= report.export_seconds < report.seconds
+    assert 0.2 <= report.export_seconds < report.seconds
     assert report.tiles_per_second == report.tiles / (report.seconds - report.export_seconds)
+
+
+def test_the_true_size_is_stored_and_the_magnification_stays_nominal(run, atlas, tmp_path):
+    run(write_svs(tmp_path / "a.svs", tissue_image(1800, 1400), mpp=0.2431))
+    run(write_svs(tmp_path / "b.svs", tissue_image(1800, 1400, seed=1), mpp=0.2527))
+    hits = search(atlas, slide="b", where="magnification=20").hits
+    assert {(it.slide_id, it.size_px, it.size_um) for it in hits} == {("a", 448, 108.91)}
+    with h5py.File(atlas / "features" / "a.h5") as file:
+        attributes = file["coords"].attrs
+        assert (attributes["patch_size_level0"], attributes["target_magnification"]) == (448, 20)
+        assert json.loads(file.attrs["recipe"])["tiling"]["scale_tolerance"] == 0.03
+
+
+def test_a_collection_keeps_its_tolerance(run, atlas, tmp_path):
+    pixels = tissue_image(1400, 1400)
+    run(write_svs(tmp_path / "a.svs", pixels, mpp=0.2527), scale_tolerance=0)
+    run(second := write_svs(tmp_path / "b.svs", pixels[::-1], mpp=0.2527))
+    collection = Collection(atlas)
+    assert {size for it in collection.slides() for size in collection.read(it).size_px} == {443}
+    with pytest.raises(RecipeError, match=r"scale_tolerance is 0 there, not 0\.03"):
+        run(second, scale_tolerance=0.03)
+
+
+@pytest.mark.skipif(not has_openvino(), reason="needs a second engine")
+def test_the_short_rest_of_a_large_job_takes_the_same_engine(run, slides, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATHEMBED_CACHE", str(tmp_path / "cache"))
+    options = {"device": "cpu", "overlap": 160}
+    large = run(slides / "a.svs", **options)
+    small = write_svs(tmp_path / "small.svs", tissue_texture(300, 300))
+    rest, alone = run(small, **options), run(small, collection=tmp_path / "alone", **options)
+    assert large.runtime == rest.runtime != alone.runtime
+
+
+def test_a_readers_advice_reaches_the_command_line_as_flags(entry, atlas, tmp_path):
+    write_svs(tmp_path / "in" / "no-scale.svs", tissue_image(500, 500), None)
+    write_svs(tmp_path / "in" / "sparse.svs", tissue_image(300, 300))
+    arguments = ["embed", tmp_path / "in", "-c", atlas, "--encoder", entry.path, "--no-index"]
+    result = CliRunner().invoke(main, [*map(str, arguments), "--min-tissue=1", "--json"])
+    assert "--slide-mpp" in json.loads(result.stdout)["failed"][0]["reason"]
+    assert "--slide-mpp" in result.stderr and "--min-tissue" in result.stderr

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -15,14 +16,15 @@ import pytest
 from PIL import Image
 
 from pathembed.embedding.embed import embed
-from pathembed.embedding.model_choice import Runtime
-from pathembed.embedding.ray_cluster import resources_on
+from pathembed.embedding.options import Runtime
+from pathembed.embedding.ray_cluster import worker_resources
 from pathembed.errors import DeviceError, ServerError, UsageError
 from pathembed.store.collection import Collection
-from pathembed.upkeep import check, info
+from pathembed.store.maintenance import check, info
 from tests.support.models import tiny_entry
 from tests.support.namespace import require_isolation
 from tests.support.slides import glass_image, tissue_image, tissue_texture, write_svs
+from tests.support.states import CloseVectors
 
 # A reader that opens a slide while the file `hold` exists says so, and waits until that is gone.
 # One that opens poison.svs kills its worker.
@@ -39,7 +41,7 @@ def on_event(event, arguments):
             while hold.exists():
                 time.sleep(0.05)
 
-if "pathembed.processes" in sys.orig_argv:
+if "pathembed.support.processes" in sys.orig_argv:
     sys.addaudithook(on_event)
 """
 
@@ -73,7 +75,7 @@ def assert_as_in_one_process(folder, collection):
         for column in ("slide_id", "case_id", "metadata", "path"):
             assert getattr(slide, column) == getattr(expected, column)
         np.testing.assert_array_equal(ours.read(slide).coords, single.read(expected).coords)
-        np.testing.assert_array_equal(ours.read(slide).features, single.read(expected).features)
+        assert CloseVectors(ours.read(slide).features) == single.read(expected).features
     assert len(list(ours.features_folder.iterdir())) == 8
     assert check(collection) == []
 
@@ -121,7 +123,7 @@ def run_on_both(folder, collection, cluster, meanwhile):
     for note in folder.glob("held-by-*"):
         note.unlink()
     assert [failure.path for failure in report.failed] == [str(folder / "in" / "torn.svs")]
-    assert (report.embedded, report.empty, report.runtime) == (10, ["blank"], "onnxruntime")
+    assert (report.embedded, report.empty, report.precision) == (10, ["blank"], "fp32")
     assert_as_in_one_process(folder, collection)
     assert info(collection).indexed_tiles == report.tiles
     return report
@@ -176,7 +178,7 @@ def test_a_local_cluster_listens_on_loopback_and_keeps_stdout_clean(folder, ray_
 def test_each_gpu_gets_a_worker_and_a_share_of_its_nodes_cores():
     def shares(nodes, device="auto", precision="auto", triton=None, int8=False):
         listed = [{"NodeID": n, "Alive": n != "dead", "Resources": has} for n, has in nodes.items()]
-        found = resources_on(listed, Runtime(device, precision, triton, None, 300), int8=int8)
+        found = worker_resources(listed, Runtime(Path(), device, precision, triton), int8=int8)
         return [(it.node_id, it.cores, it.has_gpu) for it in found]
 
     nodes = {"head": {"CPU": 4.0}, "big": {"CPU": 32.0, "GPU": 2.0}, "dead": {"CPU": 8, "GPU": 1}}

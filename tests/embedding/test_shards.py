@@ -7,16 +7,18 @@ import pytest
 from PIL import Image
 
 from pathembed.errors import CollectionBusyError, RecipeError, UsageError
-from pathembed.store.collection import Collection, Layout
-from pathembed.store.shard_notes import writing_as_shard
-from pathembed.upkeep import info, reindex
+from pathembed.store.collection import Collection
+from pathembed.store.layout import Layout
+from pathembed.store.maintenance import info, reindex
+from pathembed.store.shards import writing_as_shard
 from tests.support.slides import tissue_image, tissue_texture, write_svs
+from tests.support.states import CloseVectors
 
 
 def contents(folder):
     collection = Collection(folder)
     return {
-        it.slide_id: (it.case_id, it.metadata, it.path, collection.read(it).features.tolist())
+        it.slide_id: (it.case_id, it.metadata, it.path, CloseVectors(collection.read(it).features))
         for it in collection.slides()
     }
 

@@ -17,16 +17,16 @@ from click.testing import CliRunner
 
 from pathembed.cli.main import main
 from pathembed.errors import ModelError
-from pathembed.export import hub
+from pathembed.export import loading
 from pathembed.export.catalogue import BUILT_INS, built_in_named
-from pathembed.export.checkpoint import load_checkpoint, write_checkpoint
+from pathembed.export.checkpoint import FORMAT_VERSION, load_checkpoint, write_checkpoint
 from pathembed.export.encoder import export_encoder
-from pathembed.export.fp32 import export_named, publish_backbone
+from pathembed.export.loading import load_source
 from pathembed.export.networks import build_network, core_of
-from pathembed.export.sources import on_disk, resolve
-from pathembed.export.weights import load_source
-from pathembed.repository.entry import open_entry
-from pathembed.repository.parity import row_cosines, tissue_like_tiles
+from pathembed.export.repository.entry import open_entry
+from pathembed.export.repository.parity import row_cosines, tissue_like_tiles
+from pathembed.export.sources import local_source, resolve
+from pathembed.export.torch_export import publish_backbone
 from pathembed.serving.local import open_local
 
 IMAGES = torch.randn(2, 3, 64, 64, generator=torch.Generator().manual_seed(0))
@@ -79,8 +79,8 @@ def ciga(model):
 )
 def test_resnet_layouts_are_recognised(tmp_path, layout, depth, input_px, mean):
     model = resnet(depth)
-    torch.save(layout(model), tmp_path / "weights")
-    backbone = load_checkpoint(tmp_path / "weights")
+    torch.save(layout(model), tmp_path / "bt_rn50_ep200.torch")
+    backbone, _ = load_source(local_source(tmp_path / "bt_rn50_ep200.torch"))
     assert (backbone.input_px, backbone.mean) == (input_px, mean)
     torch.testing.assert_close(backbone.network(IMAGES), model(IMAGES))
 
@@ -191,17 +191,22 @@ QUICK = ("virchow2", "midnight-12k")
     ids=lambda record: record.name,
 )
 def test_every_encoder_exports_with_its_own_facts(record, tmp_path):
-    backbone, source = load_source(on_disk(tmp_path, with_random_weights(record, tmp_path)))
-    model = publish_backbone(backbone, source, tmp_path / "models", record.name).description
+    backbone, source = load_source(local_source(tmp_path, with_random_weights(record, tmp_path)))
+    entry = publish_backbone(backbone, source, tmp_path / "models", "x", backbone.fingerprint())
+    model = entry.description
     facts = ("dim", "input_px", "mean", "std", "licence")
     assert [getattr(model, it) for it in facts] == [getattr(record, it) for it in facts]
     write_checkpoint(tmp_path / "again.pt", backbone, {})
     assert load_checkpoint(tmp_path / "again.pt").fingerprint() == model.fingerprint
+    assert torch.load(tmp_path / "again.pt")["pathembed_checkpoint"] == FORMAT_VERSION
 
 
 def test_virchow2_leaves_its_registers_out_of_the_mean(tmp_path):
     record = with_random_weights(built_in_named("virchow2"), tmp_path)
-    network, images = load_source(on_disk(tmp_path, record))[0].network, torch.randn(1, 3, 224, 224)
+    network, images = (
+        load_source(local_source(tmp_path, record))[0].network,
+        torch.randn(1, 3, 224, 224),
+    )
     tokens = core_of(network).forward_features(images)
     assert tokens.shape == (1, 1 + 4 + 256, 1280)
     torch.testing.assert_close(network(images), torch.cat([tokens[:, 0], tokens[:, 5:].mean(1)], 1))
@@ -224,7 +229,7 @@ def test_layer3_of_the_real_resnet50():
 def test_vgg16s_texture_follows_the_formula(tmp_path):
     features = torchvision.models.vgg.make_layers(torchvision.models.vgg.cfgs["D"])
     safetensors.torch.save_file(prefixed("features.", features), tmp_path / "model.safetensors")
-    network = load_source(on_disk(tmp_path, built_in_named("vgg16")))[0].network
+    network = load_source(local_source(tmp_path, built_in_named("vgg16")))[0].network
     first, second = network.signs.double().numpy()
     assert (first[0, :6].tolist(), np.abs(second).min()) == ([-1, 1, 1, -1, 1, 1], 1)
     positions = features[:23](IMAGES)[0].double().numpy().reshape(512, -1).T
@@ -235,7 +240,7 @@ def test_vgg16s_texture_follows_the_formula(tmp_path):
 
 def test_weights_that_cannot_be_fetched_say_what_to_do(tmp_path, monkeypatch):
     with pytest.raises(ModelError, match=r"Download swav_rn50.*export lunit-swav --checkpoint"):
-        export_named("lunit-swav", str(tmp_path), None)
+        load_source(resolve("lunit-swav"))
 
     def refusing(error):
         def download(*_, **__):
@@ -243,9 +248,9 @@ def test_weights_that_cannot_be_fetched_say_what_to_do(tmp_path, monkeypatch):
 
         return download
 
-    gated = hub.GatedRepoError.__new__(hub.GatedRepoError)
-    for error, advice in ((gated, "hf auth login"), (ConnectionError(), "as --checkpoint")):
-        monkeypatch.setattr(hub, "snapshot_download", refusing(error))
+    gated = loading.GatedRepoError.__new__(loading.GatedRepoError)
+    for error, advice in ((gated, "hf auth login"), (ConnectionError(), "as `checkpoint`")):
+        monkeypatch.setattr(loading, "snapshot_download", refusing(error))
         with pytest.raises(ModelError, match=advice):
             load_source(resolve("uni"))
 
@@ -266,6 +271,6 @@ def test_a_model_over_2_gb_keeps_its_weights_beside_the_graph(tmp_path):
 def test_a_name_that_the_file_does_not_fit_is_refused(tmp_path):
     torch.save(moco(resnet(18)), path := tmp_path / "weights.pth")
     with pytest.raises(ModelError, match="other colour statistics than ciga"):
-        load_source(on_disk(path, built_in_named("ciga")))
+        load_source(local_source(path, built_in_named("ciga")))
     with pytest.raises(ModelError, match="must keep their name"):
-        load_source(on_disk(path, built_in_named("phikon")))
+        load_source(local_source(path, built_in_named("phikon")))

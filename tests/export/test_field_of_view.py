@@ -10,12 +10,12 @@ from pathembed.embedding.embed import embed
 from pathembed.export.backbone import Backbone
 from pathembed.export.catalogue import AVERAGE, Blueprint
 from pathembed.export.field_of_view import default_tiling
-from pathembed.repository.entry import DESCRIPTION_FILE
+from pathembed.export.repository.entry import DESCRIPTION_FILE
 from pathembed.slides.discovery import Source
 from pathembed.store.collection import Collection
 from pathembed.training.recipes import recipe_for
-from pathembed.training.scale import with_field_of_view
-from pathembed.training.settings import DataOptions, Settings
+from pathembed.training.settings import Settings
+from pathembed.training.train import with_scale
 from tests.support.models import tiny_entry
 from tests.support.slides import tissue_image, write_svs
 
@@ -35,7 +35,9 @@ def test_a_run_records_what_its_tiles_show(side_px, data, expected):
         network=None, blueprint=Blueprint("x", AVERAGE), input_px=224, field_um=(1,), tile_px=2
     )
     sources = [Source("a", Path("a"), "patch" if side_px else "slide")]
-    found = with_field_of_view(start, sources, side_px, DataOptions(**data), recipe_for(Settings()))
+    found = with_scale(
+        start, sources, side_px, Settings(**data), recipe_for(Settings(preset="published"))
+    )
     assert (found.field_um, found.tile_px) == expected
 
 

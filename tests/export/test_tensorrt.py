@@ -10,9 +10,9 @@ from tritonclient.grpc import model_config_pb2
 from pathembed.cli.main import main
 from pathembed.errors import ParityError, ServerError
 from pathembed.export import encoder as exporting
-from pathembed.repository.entry import copy_entry
-from pathembed.repository.parity import tissue_like_tiles
-from pathembed.repository.triton_config import CHECK_PARAMETER, check_vectors
+from pathembed.export.repository.entry import copy_entry
+from pathembed.export.repository.parity import tissue_like_tiles
+from pathembed.export.repository.triton_config import CHECK_PARAMETER, check_vectors
 from pathembed.serving import triton_client
 from pathembed.serving.devices import gpu_count
 from tests.support.models import tiny_entry
@@ -23,7 +23,7 @@ from tests.support.triton import running_triton
 def entry(tmp_path, monkeypatch):
     """`export --tensorrt`, with a tiny graph in place of the one that torch would write."""
     tiny = tiny_entry(tmp_path / "fast")
-    monkeypatch.setattr(exporting, "run_in_child", lambda *_, **__: tiny)
+    monkeypatch.setattr(exporting, "_run_job", lambda *_, **__: tiny)
     arguments = ["export", "resnet18", "--tensorrt", "--json", f"--repository={tiny.path.parent}"]
     assert CliRunner().invoke(main, arguments).exit_code == 0
     return tiny
@@ -84,5 +84,5 @@ def test_a_client_refuses_a_server_whose_fp16_strays(entry, tmp_path, monkeypatc
         with closing(triton_client.open_triton(server.grpc_url, "tiny")) as encoder:
             assert encoder.precision == "fp16"
         check = check[::-1]
-        with pytest.raises(ParityError, match="without --tensorrt"):
+        with pytest.raises(ParityError, match="without `tensorrt`"):
             triton_client.open_triton(server.grpc_url, "tiny")

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 import pathembed
-from pathembed import upkeep
 from pathembed.errors import CollectionError, DamagedFileError, ModelError
-from pathembed.index import updating
-from pathembed.repository.entry import CHECKSUMS_FILE, copy_entry
+from pathembed.export.repository.entry import CHECKSUMS_FILE, copy_entry
 from pathembed.serving.local import open_local
+from pathembed.store import removal
 from pathembed.store.collection import Collection
+from pathembed.store.index import updating
+from pathembed.store.maintenance import check
 from pathembed.store.writer import Writer
-from pathembed.upkeep import check
 from tests.support.cohorts import needle_cohort
 from tests.support.collections import make_collection, random_bags
 from tests.support.commands import finish, start
@@ -92,7 +92,9 @@ def test_a_damaged_patch_costs_no_other(tmp_path):
 def test_classifiers_neither_learn_from_damage_nor_score_it(tmp_path, caplog):
     needle_cohort(folder := tmp_path / "c", cases=8)
     flip_vector(folder, "s03")
-    result = pathembed.train_mil(folder, label="grade", out=tmp_path / "m", folds=2, epochs=1)
+    result = pathembed.train_mil(
+        folder, label="grade", by="slide", out=tmp_path / "m", folds=2, epochs=1
+    )
     assert sum(result.classes.values()) == 15 and "again: s03" in caplog.text
     scores = finish(start("mil", "score", tmp_path / "m", "-c", folder), status=1)
     assert len(scores) == 15 and np.isfinite([it["probabilities"]["tumour"] for it in scores]).all()
@@ -201,7 +203,7 @@ def test_after_an_interrupted_remove(tmp_path, monkeypatch, name, cases, then):
     collection.pictures_folder.mkdir()
     collection.picture_path("a").write_text("patient-one")
     with monkeypatch.context() as broken, pytest.raises(KeyboardInterrupt):
-        broken.setattr(upkeep, "erase_derived", interrupt)
+        broken.setattr(removal, "erase_derived", interrupt)
         pathembed.remove(tmp_path, name, cases=cases)
     if then == "the same":
         assert pathembed.remove(tmp_path, name, cases=cases) == ["a"]

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from pathembed import upkeep
 from pathembed.cli.main import main
-from pathembed.upkeep import check
+from pathembed.store import maintenance
+from pathembed.store.maintenance import check
 from tests.support.commands import finish, finished_slides, start
 from tests.support.namespace import on_a_small_disk
 from tests.support.sabotage import release, sabotaged, stuck_on_the_last_slide
@@ -41,7 +41,7 @@ def test_a_ctrl_c_that_lands_in_a_finaliser_still_stops_the_command(monkeypatch)
         time.sleep(30)
         raise AssertionError("it went on")
 
-    monkeypatch.setattr(upkeep, "reindex", work)
+    monkeypatch.setattr(maintenance, "reindex", work)
     assert "Aborted" in CliRunner().invoke(main, ["reindex", "-c", "atlas"]).output
 
 

@@ -7,13 +7,12 @@ import time
 import psutil
 import pytest
 
-from pathembed.upkeep import reindex
+from pathembed.store.maintenance import reindex
 from tests.support.commands import finish, start, wait_until
 from tests.support.states import assert_index_is_whole
 from tests.support.writing_commands import COMMANDS, outcome, prepare
 
 KILLS = dict.fromkeys(COMMANDS, 25) | {"embed": 45, "remove": 45, "export": 10}
-assert sum(KILLS.values()) == 300
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,5 @@
 import pytest
 
-from pathembed.mil.settings import Settings
 from pathembed.mil.training import train_mil
 from tests.support.cohorts import STUDY, needle_cohort, study_cohort
 
@@ -12,8 +11,11 @@ def cohort(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory, cohort):
-    out, settings = tmp_path_factory.mktemp("model"), Settings(epochs=8, learning_rate=1e-3)
-    return train_mil(cohort.folder, label="grade", out=out, folds=3, settings=settings)
+    out, settings = (
+        tmp_path_factory.mktemp("model"),
+        {"epochs": 8, "learning_rate": 1e-3, "by": "slide"},
+    )
+    return train_mil(cohort.folder, label="grade", out=out, folds=3, **settings)
 
 
 @pytest.fixture(scope="session")

@@ -4,9 +4,11 @@ import pytest
 import torch
 
 from pathembed.mil.bags import Scaling
+from pathembed.mil.choosing import Choice
+from pathembed.mil.comparators import LinearModel
 from pathembed.mil.fitting import Member
-from pathembed.mil.graph import ensemble_graph
 from pathembed.mil.network import Dtfd, membership, scoring_split
+from pathembed.mil.saving import ensemble_graph
 from pathembed.mil.settings import DISTILLATIONS
 
 CPU = torch.device("cpu")
@@ -52,8 +54,10 @@ def test_torch_and_the_graph_follow_the_paper(distill, classes, positive):
     torch.manual_seed(0)
     scaling = Scaling(*np.float32([[2] * 6, [0.2] * 6]))
     members = [Member(Dtfd(6, classes, distill, positive), scaling, 4, it, CPU) for it in (1, 99)]
+    unused = LinearModel(np.zeros((6, classes)), np.zeros(classes))
     session = onnxruntime.InferenceSession(
-        ensemble_graph(members), providers=["CPUExecutionProvider"]
+        ensemble_graph([Choice(member, unused, "dtfd") for member in members]),
+        providers=["CPUExecutionProvider"],
     )
     for tiles in (1, 3, 37, 9000):
         bag = np.random.default_rng(tiles).normal(2, 1, (tiles, 6)).astype(np.float32)

@@ -16,9 +16,9 @@ from pathembed.mil.scorer import Scorer
 from pathembed.mil.scoring import score_slides
 from pathembed.mil.training import train_mil
 from pathembed.serving.engines import has_bf16
-from pathembed.slides.identity import sampled_digest
 from pathembed.store.records import SlideInfo
 from pathembed.store.writer import writing
+from pathembed.support.files import sampled_digest
 from tests.support.cohorts import NEEDLES, needle_cohort
 from tests.support.collections import make_collection, random_bags, recipe_for, tiles_of
 from tests.support.slides import tissue_image, write_svs

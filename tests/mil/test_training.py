@@ -2,25 +2,20 @@ import csv
 import json
 import zipfile
 
-import numpy as np
 import pytest
 from click.testing import CliRunner
 from sklearn.metrics import roc_auc_score
 
 from pathembed.cli.main import main
 from pathembed.errors import CohortError, UsageError
-from pathembed.exchange.importing import import_features
 from pathembed.mil import bags
-from pathembed.mil.cohort import select_cohort
-from pathembed.mil.folds import make_folds
-from pathembed.mil.settings import Settings
-from pathembed.mil.split_files import folds_from_files
+from pathembed.mil.cohort import Study, select_cohort
+from pathembed.mil.folds import folds_from_files, make_folds
 from pathembed.mil.training import train_mil
 from pathembed.store.collection import Collection
+from pathembed.store.exchange.importing import import_features
 from tests.support.cohorts import needle_cohort
 from tests.support.collections import make_collection, random_bags
-
-BRIEF = Settings(epochs=2)
 
 
 def write_split(folder, **parts):
@@ -48,13 +43,6 @@ def test_it_finds_needles_that_mean_pooling_misses(trained):
         assert fold.metrics["auc"] == pytest.approx(roc_auc_score(truth, scores))
 
 
-def test_folds_are_stratified_and_keep_cases_whole(cohort):
-    chosen = select_cohort(cohort.slides(), "grade", None)
-    for fold in make_folds(chosen, 5, seed=0):
-        assert sum(len(set(chosen.cases[it])) for it in fold.parts.values()) == 30
-        assert np.bincount(chosen.targets[fold.test]).tolist() == [6, 6]
-
-
 def test_the_test_part_shapes_nothing_and_streaming_changes_nothing(cohort, tmp_path, monkeypatch):
     splits = write_split(tmp_path / "s", train=range(32), val=range(32, 44), test=range(44, 60))
     slides = cohort.slides()
@@ -63,16 +51,22 @@ def test_the_test_part_shapes_nothing_and_streaming_changes_nothing(cohort, tmp_
     }
     metadata = {it.slide_id: {**it.metadata, "case_id": it.case_id} for it in slides}
     other = make_collection(tmp_path / "other", changed, metadata)
-    train_mil(cohort.folder, label="grade", splits=splits, out=tmp_path / "a", settings=BRIEF)
+    train_mil(cohort.folder, label="grade", splits=splits, out=tmp_path / "a", epochs=2)
     monkeypatch.setattr(bags, "CACHE_BYTES", 0)
-    train_mil(other.folder, label="grade", splits=splits, out=tmp_path / "b", settings=BRIEF)
+    train_mil(other.folder, label="grade", splits=splits, out=tmp_path / "b", epochs=2)
     assert (tmp_path / "a/scorer.json").read_text() == (tmp_path / "b/scorer.json").read_text()
 
 
 def test_splits_that_leak_a_case_are_refused_unless_allowed(cohort, tmp_path):
     splits = write_split(tmp_path / "s", train=range(41), test=range(41, 62))
-    options = {"label": "grade", "splits": splits, "out": tmp_path / "m", "settings": BRIEF}
-    with pytest.raises(CohortError, match=r"split 0, 1 cases: c20\n.*--allow-leaks"):
+    options = {
+        "label": "grade",
+        "splits": splits,
+        "out": tmp_path / "m",
+        "epochs": 2,
+        "by": "slide",
+    }
+    with pytest.raises(CohortError, match=r"split 0, 1 cases: c20\n.*`allow_leaks`"):
         train_mil(cohort.folder, **options)
     assert train_mil(cohort.folder, **options, allow_leaks=True).folds[0].leaked_cases == ["c20"]
 
@@ -82,7 +76,10 @@ def test_the_published_tcga_splits_are_refused(shared_data, tmp_path, caplog):
     (folder,) = tmp_path.iterdir()
     done = import_features(folder, tmp_path / "c", metadata=folder / "labels.csv", index=False)
     assert (done.embedded, done.failed) == (958, [])
-    chosen = select_cohort(Collection(tmp_path / "c").slides(), "oncotree_code", None)
+    chosen = select_cohort(
+        Collection(tmp_path / "c").snapshot(),
+        Study(label="oncotree_code", group="none", by="slide"),
+    )
     with pytest.raises(CohortError, match=r"split 0, \d+ cases: TCGA-"):
         folds_from_files(chosen, folder / "splits", 0, allow_leaks=False)
     assert "listed slides have no features" in caplog.text
@@ -107,8 +104,8 @@ def test_it_stops_early_unless_the_papers_schedule_is_asked_for(cohort, tmp_path
     splits = write_split(tmp_path / "s", train=range(4), val=range(4, 8), test=range(8, 12))
 
     def fold(schedule):
-        settings = Settings(epochs=20, schedule=schedule, learning_rate=1e-9)
-        options = {"label": "grade", "splits": splits, "out": tmp_path / "m", "settings": settings}
+        settings = {"epochs": 20, "schedule": schedule, "learning_rate": 1e-9}
+        options = {"label": "grade", "splits": splits, "out": tmp_path / "m", **settings}
         return train_mil(cohort.folder, **options).folds[0]
 
     early, paper = fold("early"), fold("paper")
@@ -127,7 +124,32 @@ def test_odd_cohorts_get_clear_messages(tmp_path, caplog):
     assert "count in no metric: unknown" in result.stderr
     with pytest.raises(CohortError, match=r"5 folds need 5 cases .* 'b' \(1\)"):
         train_mil(folder, label="site", out=tmp_path / "m")
-    with pytest.raises(CohortError, match="The columns are: grade, site"):
+    with pytest.raises(UsageError, match=r"Its columns are: .*grade.*site"):
         train_mil(folder, label="stage", out=tmp_path / "m")
-    with pytest.raises(UsageError, match="--positive must name one of two"):
+    with pytest.raises(UsageError, match="`positive` must name one of two"):
         train_mil(folder, label="grade", positive="c", out=tmp_path / "m")
+
+
+def folds_of(folder, slides_by_case, count):
+    """`slides_by_case` lists, for each class, how many slides each of its cases has."""
+    rows = {
+        f"{name}{case}-{slide}": {"case_id": f"{name}{case}", "grade": name}
+        for name, sizes in slides_by_case.items()
+        for case, size in enumerate(sizes)
+        for slide in range(size)
+    }
+    collection = make_collection(folder, random_bags(dict.fromkeys(rows, 1)), rows, kind="patch")
+    cohort = select_cohort(collection.snapshot(), Study(label="grade", by="slide"))
+
+    def cases(bags):
+        return [len(set(cohort.cases[bags][cohort.targets[bags] == at])) for at in (0, 1)]
+
+    return [list(map(cases, fold.parts.values())) for fold in make_folds(cohort, count, 0)]
+
+
+def test_folds_share_out_cases_however_many_slides_each_has(tmp_path):
+    few = folds_of(tmp_path / "few", {"a": [1] * 8, "b": [3, 1, 1, 1]}, 2)
+    assert few == [[[3, 1], [1, 1], [4, 2]]] * 2
+    uneven = folds_of(tmp_path / "uneven", {"a": [1] * 450, "b": [40] + [1] * 19}, 5)
+    # The rare class gives a quarter to validation, and the common one still a ninth.
+    assert uneven == [[[320, 12], [40, 4], [90, 4]]] * 5

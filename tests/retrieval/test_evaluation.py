@@ -7,12 +7,13 @@ from click.testing import CliRunner
 from scipy.stats import wilcoxon
 from sklearn.metrics import roc_auc_score
 
+from pathembed.atlas import Atlas
 from pathembed.cli.main import main
 from pathembed.errors import CollectionError, TableError, UsageError
-from pathembed.retrieval.comparison import compare
 from pathembed.retrieval.differentials import read_differentials
 from pathembed.retrieval.evaluation import evaluate
-from pathembed.retrieval.search import Box, Searcher
+from pathembed.retrieval.evaluation_report import compare
+from pathembed.slides.geometry import Box
 from tests.support.collections import make_collection
 
 
@@ -31,7 +32,7 @@ def small(tmp_path_factory, few, metadata):
 )
 def test_it_scores_the_ranking_that_search_returns(small, few, metadata, by, ranking):
     scores = []
-    with Searcher(small) as searcher:
+    with Atlas(small) as searcher:
         for name in few:
             for row in range(3):
                 region = Box(224 * row, 0, 224, 224)
@@ -63,7 +64,7 @@ def test_differentials_hold_one_way(tmp_path, small):
         10 - categories["Ameloblastoma"].mean_acc
     )
     table.write_text("category,differential\nLipoma,Liposarcoma\n")
-    with pytest.raises(TableError, match="Check the table and --label"):
+    with pytest.raises(TableError, match="Check the table and `label`"):
         evaluate(small, differentials=table)
 
 

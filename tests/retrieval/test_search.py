@@ -3,9 +3,10 @@ import shutil
 import numpy as np
 import pytest
 
+from pathembed.atlas import Atlas, search
 from pathembed.errors import CollectionError, RecipeError, UsageError
 from pathembed.retrieval import shortlist
-from pathembed.retrieval.search import Box, Searcher, search
+from pathembed.slides.geometry import Box
 from pathembed.store.metadata import update_metadata
 from tests.support.collections import make_collection, random_bags
 
@@ -111,7 +112,7 @@ def test_corrected_metadata_is_searched_at_once_and_stays_text(tmp_path, bags):
         ({"where": "age>old"}, "needs a number"),
         ({"where": "age=60..40"}, "lower end first"),
         ({"k": 0}, "1 or more"),
-        ({"images": b"x"}, "either images .* or a stored slide"),
+        ({"images": b"x"}, "either images .* or `slide`"),
     ],
 )
 def test_a_wrong_request_names_its_fault(atlas, options, message):
@@ -140,15 +141,15 @@ def test_whole_slides_that_no_shortlist_tells_apart_are_ranked_exactly(tmp_path)
         assert [hit.slide_id for hit in hits] == sorted(means, key=means.get, reverse=True)[:3]
 
 
-@pytest.mark.parametrize("where", ["diagnosis!=ameloblastoma", "diagnosis=Ameloblastoma,cyst"])
+@pytest.mark.parametrize("where", ["diagnosis!=amelobastoma", "diagnosis=Ameloblastoma,cyst"])
 def test_a_value_that_nothing_has_is_named(atlas, where, caplog):
     assert search(atlas, **FIRST_TILE, where=where).hits
     assert f"Nothing has diagnosis={where.split('=')[1].split(',')[-1]}." in caplog.text
 
 
-def test_an_open_searcher_refuses_a_collection_that_was_made_anew(tmp_path):
+def test_an_open_atlas_refuses_a_collection_that_was_made_anew(tmp_path):
     folder = make_collection(tmp_path / "c", random_bags({"a": 2, "b": 2})).folder
-    with Searcher(folder) as searcher:
+    with Atlas(folder) as searcher:
         assert searcher.search(slide="a").hits
         shutil.rmtree(folder)
         make_collection(folder, random_bags({"a": 2, "b": 2}, dim=8))

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from pathembed.repository.sessions import open_session, run_session
+from pathembed.export.repository.sessions import open_session, run_session
 from tests.support.models import tiny_entry
 
 

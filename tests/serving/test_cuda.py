@@ -5,24 +5,26 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from pathembed.embedding.jobs import PatchJob
-from pathembed.embedding.model_choice import Model, Runtime
-from pathembed.embedding.ray_worker import Assignment, RayWorker
+from pathembed.embedding.model import Model
+from pathembed.embedding.options import Runtime
+from pathembed.embedding.ray_cluster import Assignment, RayWorker
 from pathembed.errors import DeviceError, ModelError, ParityError, UsageError
-from pathembed.repository.parity import row_cosines, tissue_like_tiles
-from pathembed.repository.sessions import open_session, run_session
+from pathembed.export.repository.parity import row_cosines, tissue_like_tiles
+from pathembed.export.repository.sessions import open_session, run_session
 from pathembed.serving import cuda_install, devices, engines
-from pathembed.serving.batching import BatchingEncoder
-from pathembed.serving.loading import Loader
+from pathembed.serving.cuda import BatchingEncoder
 from pathembed.serving.local import open_local
+from pathembed.serving.tuning import Loader
 from pathembed.slides.tiling import Tiling
 from pathembed.store.records import SlideInfo
-from tests.support.fake_gpus import A100, B200, T4, V100, FakeGpus
+from tests.support.fake_gpus import A100, B200, B300, P100, T4, V100, FakeGpus
 from tests.support.models import edit_weights, tiny_entry
 
 
@@ -55,13 +57,25 @@ def test_lanes_run_at_the_same_time(entry, tiles, expected):
         np.testing.assert_allclose(encoder.encode(tiles[:128]), expected[:128], atol=1e-5)
 
 
-def test_the_batch_is_halved_until_it_fits_in_memory(entry, tiles, expected):
+@pytest.mark.parametrize(
+    "failure",
+    [
+        "BFCArena::AllocateRawInternal Failed to allocate memory for requested buffer of size 9",
+        "Available memory of 0 is smaller than requested bytes of 3145728",
+        "CUDA failure 2: out of memory ; GPU=0 ; expr=cudaMalloc((void**)&p, size);",
+        "CUBLAS failure 3: CUBLAS_STATUS_ALLOC_FAILED",
+    ],
+)
+def test_the_batch_is_halved_until_it_fits_in_memory(entry, tiles, expected, failure):
     attempts, room = [], 20
+
+    def overflow(*_):
+        raise RuntimeError(failure)
 
     def watch(batch):
         attempts.append(len(batch))
         if len(batch) > room:
-            raise ModelError("BFCArena: Failed to allocate memory for requested buffer of size 9")
+            run_session(SimpleNamespace(run=overflow), batch)
 
     with closing(BatchingEncoder(entry.description, [lane(entry, watch)])) as encoder:
         np.testing.assert_allclose(encoder.encode(tiles), expected, atol=1e-5)
@@ -171,7 +185,10 @@ def test_a_tile_that_no_precision_holds_is_an_error(monkeypatch, entry, tiles):
         (replace(A100, driver_cuda=(11, 8)), "driver for CUDA 11.8", "Update NVIDIA's driver"),
         (V100, "too old for CUDA 13", "nvidia-cudnn-cu12==9.10.2.21"),
         (B200, "has no kernels in ONNX Runtime 1.32", "==1.28.0"),
-        (replace(V100, capability=(5, 2)), "too old for ONNX Runtime", "--device cpu"),
+        (B300, "has no kernels in ONNX Runtime 1.32", "==1.26.0"),
+        (replace(B200, capability=(12, 1)), "has no kernels in ONNX Runtime 1.32", "==1.28.0"),
+        (P100, "too old for CUDA 13", "torch==2.10.0+cu126"),
+        (replace(V100, capability=(5, 2)), "too old for ONNX Runtime", "`device='cpu'`"),
     ],
 )
 def test_an_unsupported_gpu_gets_its_cause_and_cure(monkeypatch, entry, caplog, gpu, cause, cure):
@@ -191,6 +208,8 @@ def test_an_unsupported_gpu_gets_its_cause_and_cure(monkeypatch, entry, caplog, 
         (replace(V100, driver_cuda=(12, 2)), "1.26.0", 12),
         (B200, "1.28.0", 13),
         (B200, "1.26.0", 12),
+        (B300, "1.26.0", 12),
+        (replace(A100, capability=(8, 9)), "1.32.0", 13),
         (V100, "1.26.0", 0),
     ],
 )
@@ -232,6 +251,22 @@ def test_on_a_v100_only_a_cudnn_that_dropped_it_is_blamed(monkeypatch, cudnn, bl
     assert ("nvidia-cudnn-cu12==9.10" in str(error)) == blamed
 
 
+@pytest.mark.parametrize(
+    ("gpu", "installed", "cure"),
+    [
+        (B300, "1.28.0", "==1.26.0"),
+        (B300, "1.33.0", "==1.26.0"),
+        (A100, "1.32.0", "==1.28.0"),
+        (B300, "1.26.0", "`device='cpu'`"),
+    ],
+)
+def test_a_wheel_without_kernels_is_never_its_own_cure(monkeypatch, gpu, installed, cure):
+    FakeGpus(monkeypatch, [gpu], installed)
+    failure = "cudaErrorNoKernelImageForDevice:no kernel image is available for execution"
+    advice = str(cuda_install.install_error(gpu, failure, ""))
+    assert cure in advice and f"=={installed}" not in advice
+
+
 def test_a_ray_worker_takes_the_cpu_if_auto_cannot_use_its_gpu(monkeypatch, tmp_path):
     entry = tiny_entry(tmp_path / "models")
     FakeGpus(monkeypatch, [V100])
@@ -239,10 +274,10 @@ def test_a_ray_worker_takes_the_cpu_if_auto_cannot_use_its_gpu(monkeypatch, tmp_
     monkeypatch.setattr(logging.getLogger("pathembed"), "propagate", True)
     Image.fromarray(tissue_like_tiles(1, 224)[0]).save(path := tmp_path / "p.png")
     job = PatchJob((SlideInfo(slide_id="p", case_id="p", kind="patch", tiles=1, path=str(path)),))
-    runtime = Runtime("auto", "fp32", None, 1, 60)
+    runtime = Runtime(entry.path.parent, precision="fp32", workers=1)
     recipe = Model(entry.description, entry, runtime).recipe(Tiling())
     worker = RayWorker()
-    worker.start(Assignment(tmp_path / "atlas", path, recipe, runtime, entry.path.parent), 1, True)
+    worker.start(Assignment(tmp_path / "atlas", path, recipe, runtime), 1, True)
     with closing(worker._readers):
         result = worker.embed(job, 1)
     assert result.device == "cpu"

@@ -9,8 +9,8 @@ import onnx
 import pytest
 
 from pathembed.errors import DeviceError, ModelError, ParityError, UsageError
-from pathembed.repository.parity import row_cosines
-from pathembed.repository.sessions import open_session
+from pathembed.export.repository.parity import row_cosines
+from pathembed.export.repository.sessions import open_session
 from pathembed.serving import devices, engines
 from pathembed.serving.devices import gpu_count
 from pathembed.serving.local import open_local
@@ -76,7 +76,7 @@ def test_a_gpu_that_was_asked_for_never_becomes_the_cpu(entry, choice):
 @needs_no_gpu
 def test_a_gpu_whose_libraries_fail_is_refused_or_passed_over_aloud(entry, monkeypatch, caplog):
     monkeypatch.setattr(devices, "gpus", lambda: [A100])
-    with pytest.raises(DeviceError, match=r"pip install 'onnxruntime-gpu\[cuda,cudnn\]'"):
+    with pytest.raises(DeviceError, match=r"pip install 'onnxruntime-gpu\[cuda,cudnn\]==1\.\d+"):
         open_local(entry, device="cuda")
     caplog.clear()
     with closing(open_local(entry, precision="fp32")) as encoder:
@@ -139,7 +139,7 @@ def test_encoding_loads_neither_torch_nor_telemetry(entry):
     script = """
 import os, pathlib, sys
 import pathembed.export.encoder
-from pathembed.repository.entry import open_entry
+from pathembed.export.repository.entry import open_entry
 from pathembed.serving.local import open_local
 open_local(open_entry(pathlib.Path(sys.argv[1]))).close()
 assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"

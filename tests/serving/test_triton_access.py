@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 from pathembed.errors import ServerError, UsageError
-from pathembed.serving import supervisor
 from pathembed.serving.addresses import free_ports, is_listening
 from pathembed.serving.triton_client import open_triton
-from pathembed.serving.triton_install import DEVICE_VARIABLE, prepare_server
+from pathembed.serving.triton_server import supervisor
+from pathembed.serving.triton_server.install import DEVICE_VARIABLE, prepare_server
 
 pytestmark = pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
 

@@ -10,10 +10,10 @@ import pytest
 from tritonclient import grpc, http
 
 from pathembed.errors import ParityError, RecipeError, ServerError, UsageError
-from pathembed.export.int8 import quantize
-from pathembed.repository.entry import copy_entry, record_checksums
-from pathembed.repository.parity import tissue_like_tiles
-from pathembed.serving import shared_memory
+from pathembed.export.encoder import quantize
+from pathembed.export.repository.entry import copy_entry, record_checksums
+from pathembed.export.repository.parity import tissue_like_tiles
+from pathembed.serving import triton_client
 from pathembed.serving.addresses import grpc_address
 from pathembed.serving.triton_client import open_triton
 from tests.support.models import tiny_entry
@@ -68,7 +68,7 @@ def test_batched_requests_each_get_their_own_vectors(server, entry, tiles, expec
 def test_grpc_is_used_if_the_server_cannot_see_our_memory(
     server, tiles, expected, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(shared_memory, "_FOLDER", tmp_path)
+    monkeypatch.setattr(triton_client, "_SHARED_FOLDER", tmp_path)
     with closing(open_triton(server.grpc_url, "tiny")) as encoder:
         np.testing.assert_allclose(encoder.encode(tiles), expected, atol=1e-5)
         assert not encoder.shared_memory

@@ -94,7 +94,7 @@ def test_a_gpu_tries_batch_sizes_and_then_tensorrt_once_installed(entry, trials,
 
 
 def test_the_fastest_is_not_taken_if_its_vectors_are_wrong(entry, trials, monkeypatch):
-    monkeypatch.setattr("pathembed.serving.loading.Loader.is_convolutional", True)
+    monkeypatch.setattr("pathembed.serving.tuning.Loader.is_convolutional", True)
     machine = FakeGpus(monkeypatch, [A100])
     monkeypatch.setattr(tuning, "tiles_per_second", lambda *_: 1 if machine.loaded[-1][2] else 9)
     taken(entry, math.inf)
@@ -106,7 +106,7 @@ def test_the_fastest_is_not_taken_if_its_vectors_are_wrong(entry, trials, monkey
 
 
 def test_a_rival_that_fails_is_not_tried_again_and_a_default_is(entry, trials, monkeypatch):
-    monkeypatch.setattr("pathembed.serving.loading.Loader.is_convolutional", True)
+    monkeypatch.setattr("pathembed.serving.tuning.Loader.is_convolutional", True)
     machine = FakeGpus(monkeypatch, [A100])
     machine.effects[0, "fp16", True] = lambda _, vectors: -vectors
     taken(entry, math.inf)

@@ -9,8 +9,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from pathembed.errors import SlideError, UsageError
-from pathembed.slides.annotations import files
-from pathembed.slides.annotations.files import find_annotations, read_annotations
+from pathembed.slides import annotations
+from pathembed.slides.annotations import find_annotations, read_annotations
 from pathembed.slides.planning import plan_slide
 from pathembed.slides.slide import open_slide
 from pathembed.slides.tiling import Tiling
@@ -278,7 +278,7 @@ def test_packed_files_are_read_up_to_the_limit(tmp_path, full_slide, monkeypatch
         archive.writestr("b.geojson", text)
     for name in "ab":
         assert corners(planned(full_slide, find_annotations(tmp_path, name))) == block(1, 1, 2)
-    monkeypatch.setattr(files, "ANNOTATION_BYTES", len(text) - 1)
+    monkeypatch.setattr(annotations, "ANNOTATION_BYTES", len(text) - 1)
     with pytest.raises(SlideError, match="larger than the limit"):
         planned(full_slide, find_annotations(tmp_path, "a"))
 

@@ -5,7 +5,7 @@ from PIL import Image
 
 from pathembed.errors import SlideError
 from pathembed.slides.discovery import discover, source_at
-from pathembed.slides.formats import strip_slide_extension
+from pathembed.support.file_names import strip_slide_extension
 from tests.support.slide_formats import write_dicom, write_tiff, write_vms
 
 

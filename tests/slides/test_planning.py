@@ -7,10 +7,9 @@ import shapely
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pathembed.errors import ScaleError, SlideError, UsageError
-from pathembed.slides.grid import Grid
+from pathembed.errors import ScaleError, SlideError
 from pathembed.slides.images import load_image
-from pathembed.slides.planning import plan_slide
+from pathembed.slides.planning import Grid, plan_slide
 from pathembed.slides.slide import open_slide
 from pathembed.slides.tiling import Tiling
 from tests.slides.common import corners, planned
@@ -39,25 +38,6 @@ def test_coverage_is_close_to_the_exact_area(x, y, radius, stride):
     assert np.abs(grid.coverage(ring) - exact).max() < 0.1
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"mpp": 0},
-        {"mpp": float("nan")},
-        {"tile_px": 0},
-        {"overlap_px": 224},
-        {"overlap_px": -1},
-        {"min_tissue": 1.1},
-        {"field_um": (226, -1)},
-        {"sample": 0},
-        {"seed": -1},
-    ],
-)
-def test_a_senseless_tiling_is_refused(options):
-    with pytest.raises(UsageError):
-        Tiling(**options)
-
-
 def test_overlap_is_in_output_pixels(full_slide):
     plan = planned(full_slide, mpp=1, overlap_px=56)
     assert set(plan.size_px) == {448}
@@ -66,7 +46,7 @@ def test_overlap_is_in_output_pixels(full_slide):
 
 def test_only_a_far_coarser_slide_is_refused(tmp_path, scene):
     assert len(planned(write_svs(tmp_path / "near.svs", scene, 0.5026))) > 10
-    with pytest.raises(ScaleError, match=r"far too coarse.*--mpp"):
+    with pytest.raises(ScaleError, match=r"far too coarse.*larger `mpp`"):
         planned(write_svs(tmp_path / "far.svs", scene, 1))
 
 

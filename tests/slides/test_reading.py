@@ -104,6 +104,15 @@ def test_a_level_of_nearly_four_serves_four_without_drift(tmp_path, compression,
     assert difference(last, stored[:, 2687:2911]) > 2.5
 
 
+@pytest.mark.parametrize("size", [400, 426, 448, 487])
+def test_a_40x_tile_for_the_default_encoder_is_an_area_average(tmp_path, size):
+    pixels = tissue_texture(600, 600)
+    with open_slide(write_tiff(tmp_path / "a.tiff", pixels)) as slide:
+        whole = slide.read_region(0, 0, size, size, size, size)
+        ours = slide.read_region(0, 0, size, size, 168, 168)
+    assert difference(ours, cv2.resize(whole, (168, 168), interpolation=cv2.INTER_AREA)) < 1.5
+
+
 @pytest.mark.parametrize("size", [443, 450, 701, 1001])
 def test_pyramid_reads_have_no_sub_pixel_shift(tmp_path, size):
     pixels = cv2.GaussianBlur(tissue_texture(1200, 1200), (0, 0), 5)

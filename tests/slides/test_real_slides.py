@@ -3,7 +3,7 @@ import pytest
 import shapely
 
 from pathembed.errors import ScaleError, SlideError
-from pathembed.slides.annotations.files import read_annotations
+from pathembed.slides.annotations import read_annotations
 from pathembed.slides.discovery import discover
 from pathembed.slides.slide import open_slide
 from tests.slides.common import corners, difference, openslide_tiles, planned, tiles_of
@@ -44,7 +44,7 @@ def test_the_same_skin_in_other_containers(slides, name, loss):
     ["CMU-1-Small-Region.jp2.tiff", "CMU-1-Small-Region.jpeg.tiff", "tcga-cr-7395-01a-01-ts1.svs"],
 )
 def test_slides_without_a_true_scale_are_refused(slides, name):
-    with pytest.raises(ScaleError, match="--slide-mpp"):
+    with pytest.raises(ScaleError, match="`slide_mpp`"):
         open_slide(slides / name)
 
 

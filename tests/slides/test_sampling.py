@@ -25,5 +25,5 @@ def test_tiles_are_seeded_and_spread_over_the_readable_sources(tmp_path, scene):
 
 def test_no_tile_at_all_gives_the_reason(tmp_path, scene):
     write_svs(tmp_path / "a.svs", scene, None)
-    with pytest.raises(SlideError, match="--slide-mpp"):
+    with pytest.raises(SlideError, match="`slide_mpp`"):
         sample_tiles(discover([tmp_path]).sources, Tiling(), 64, 4)

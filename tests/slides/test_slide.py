@@ -85,7 +85,7 @@ def test_every_container_gives_the_same_tiles(tmp_path, scene, name):
 @pytest.mark.parametrize("claimed", [None, 352.8, 0.005, 0])
 def test_a_missing_or_absurd_scale_is_refused_until_one_is_given(tmp_path, scene, claimed):
     path = write_svs(tmp_path / "a.svs", scene, claimed)
-    with pytest.raises(ScaleError, match=r"--slide-mpp.*`mpp` column"):
+    with pytest.raises(ScaleError, match=r"`slide_mpp`.*`mpp` column"):
         open_slide(path)
     with open_slide(path, fallback_mpp=0.3) as slide:
         assert (slide.mpp, slide.mpp_in_file) == (0.3, None)

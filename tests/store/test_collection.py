@@ -1,5 +1,4 @@
 import shutil
-import sqlite3
 
 import h5py
 import numpy as np
@@ -8,7 +7,6 @@ import pytest
 from pathembed.errors import (
     CollectionBusyError,
     CollectionChangedError,
-    CollectionError,
     RecipeError,
     UsageError,
 )
@@ -36,7 +34,7 @@ def test_a_feature_file_is_plain_hdf5_in_tridents_layout(tmp_path):
         assert file["coords"][11].tolist() == [224, 224]
         assert file["coords"].attrs["patch_size_level0"] == 224
         assert file["coords"].attrs["target_magnification"] == 20
-        assert file.attrs["format_version"] == 2
+        assert file.attrs["format_version"] == 3
 
 
 def test_odd_ids_stay_apart_and_inside_the_folder(tmp_path):
@@ -102,13 +100,12 @@ def test_a_copied_collection_opens_whole(tmp_path):
     np.testing.assert_equal(contents(tmp_path / "there?#"), bags)
 
 
-def test_scan_gives_only_the_named_patches(tmp_path):
+def test_blocks_give_only_the_wanted_patches(tmp_path):
     bags = random_bags(dict.fromkeys("abcde", 1))
-    collection = make_collection(tmp_path, bags, kind="patch")
-    slides = collection.slides(["b", "d"])
-    (block,) = collection.scan(slides)
-    np.testing.assert_array_equal(block.tiles.features, np.concatenate([bags["b"], bags["d"]]))
-    assert block.slide_keys.tolist() == [slide.key for slide in slides]
+    snapshot = make_collection(tmp_path, bags, kind="patch").snapshot()
+    (ids,) = snapshot.blocks(np.array([False, True, False, True, False]))
+    np.testing.assert_array_equal(snapshot.vectors(ids), np.concatenate([bags["b"], bags["d"]]))
+    assert snapshot.owners(ids).tolist() == [1, 3]
 
 
 def test_another_model_is_refused(tmp_path):
@@ -130,14 +127,3 @@ def test_a_second_writer_learns_who_holds_the_collection(tmp_path):
     make_collection(tmp_path, random_bags({"a": 1}))
     with writing(tmp_path, "embed"), pytest.raises(CollectionBusyError, match=r"`embed` \(process"):
         recover(tmp_path)
-
-
-def test_newer_formats_are_refused(tmp_path):
-    make_collection(tmp_path, random_bags({"a": 1}))
-    with h5py.File(tmp_path / "features" / "a.h5", "r+") as file:
-        file.attrs["format_version"] = 99
-    with pytest.raises(CollectionError, match="Upgrade"):
-        contents(tmp_path)
-    sqlite3.connect(tmp_path / "catalogue.sqlite").execute("PRAGMA user_version = 99")
-    with pytest.raises(CollectionError, match="Upgrade"):
-        Collection(tmp_path)

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from pathembed.index.updating import update_index
 from pathembed.slides.tiling import Tiling
 from pathembed.store.collection import Collection
+from pathembed.store.index.updating import update_index
 from pathembed.store.recipe import Recipe
 from pathembed.store.records import SlideInfo, Tiles
 from pathembed.store.writer import writing

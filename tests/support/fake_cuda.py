@@ -15,11 +15,11 @@ from pathlib import Path
 import onnx
 import pytest
 
-from pathembed.repository.entry import open_entry
-from pathembed.repository.sessions import onnxruntime
+from pathembed.export.repository.entry import open_entry
+from pathembed.export.repository.sessions import onnxruntime
 from pathembed.serving import cuda, cuda_install, devices
-from pathembed.serving.loading import Loader
-from pathembed.serving.setups import on_gpu
+from pathembed.serving.devices import gpu_candidates
+from pathembed.serving.tuning import Loader
 
 ANSWERS = {
     "cuDriverGetVersion": "(int *it) { *it = 13000; return 0; }",
@@ -74,7 +74,7 @@ def _place(entry, folder, precisions):
         convolutional = loader.is_convolutional
         onnxruntime.SessionOptions = saving
         for precision in precisions:
-            setup = on_gpu(precision, convolutional=convolutional)[0]
+            setup = gpu_candidates(precision, convolutional=convolutional)[0]
             engine = cuda.load_engine(loader.graph(setup), entry.description, setup, gpu)
             options = engine.run.args[0].get_provider_options()["CUDAExecutionProvider"]
             nodes = onnx.load(optimised).graph.node

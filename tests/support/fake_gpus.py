@@ -4,16 +4,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from pathembed.repository.sessions import onnxruntime, open_session, run_session
+from pathembed.export.repository.sessions import onnxruntime, open_session, run_session
 from pathembed.serving import cuda, cuda_install, devices
 from pathembed.serving.devices import Gpu
 from pathembed.serving.engines import Engine
-from pathembed.serving.loading import Loader
+from pathembed.serving.tuning import Loader
 
+P100 = Gpu(0, "Tesla P100", (6, 0), (13, 0))
 V100 = Gpu(0, "Tesla V100", (7, 0), (13, 0))
 T4 = Gpu(0, "Tesla T4", (7, 5), (13, 0))
 A100 = Gpu(0, "NVIDIA A100", (8, 0), (13, 0))
 B200 = Gpu(0, "NVIDIA B200", (10, 0), (13, 0))
+B300 = Gpu(0, "NVIDIA B300", (10, 3), (13, 0))
 
 
 class FakeGpus:

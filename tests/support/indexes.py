@@ -4,27 +4,28 @@ from contextlib import closing
 
 import numpy as np
 
-from pathembed.index.lookup import Index
-from pathembed.store.listing import Listing
+from pathembed.store.index.lookup import Index
+from pathembed.store.snapshot import Snapshot
 
 
 def proposed(collection, limit, query=None, slide_ids=None):
     """The vectors of the tiles that the index proposes, sorted. None if it cannot be used."""
-    listing = Listing(collection.slides())
+    snapshot = collection.snapshot()
     query = np.ones((1, collection.recipe.dim), np.float32) if query is None else query
-    wanted = np.array([not slide_ids or it.slide_id in slide_ids for it in listing.slides])
+    wanted = np.array([not slide_ids or it.slide_id in slide_ids for it in snapshot.slides])
     with closing(Index(collection)) as index:
-        found = index.ask(listing, lambda it: it.nearest(query, limit, wanted & it.covered))
-        return found and sorted(index.rows.vectors(listing.files, np.sort(found[0])).tolist())
+        found = index.ask(snapshot, lambda it: it.nearest(query, limit, wanted & it.covered))
+        return found and sorted(snapshot.vectors(np.sort(found[0])).tolist())
 
 
 def watch_scans(monkeypatch):
     """A list that gains the id of each slide that a search reads whole."""
-    scanned, blocks = [], Listing.blocks
+    scanned, blocks = [], Snapshot.blocks
 
-    def watched(listing, wanted, size):
-        scanned.extend(listing.slides[at].slide_id for at in np.flatnonzero(wanted))
-        return blocks(listing, wanted, size)
+    def watched(snapshot, wanted=None, size=None):
+        if wanted is not None:
+            scanned.extend(snapshot.slides[at].slide_id for at in np.flatnonzero(wanted))
+        return blocks(snapshot, wanted, size)
 
-    monkeypatch.setattr(Listing, "blocks", watched)
+    monkeypatch.setattr(Snapshot, "blocks", watched)
     return scanned

@@ -85,7 +85,7 @@ def is_text(value):
 
 if __name__ == "__main__":
     template, root, command, most, fault = sys.argv[1:]
-    for name in ("embedding.embed", "exchange.importing", "upkeep"):
+    for name in ("embedding.embed", "store.exchange.importing", "store.maintenance"):
         import_module(f"pathembed.{name}")
     if command == "mil train":
         for name in ("pathembed.mil.training", "sklearn.metrics", "torch._dynamo"):

@@ -4,9 +4,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from pathembed.repository.description import IR_VERSION, OPSET, ModelDescription
-from pathembed.repository.entry import publish, record_checksums, staging
-from pathembed.repository.fingerprint import fingerprint
+from pathembed.export.repository.description import IR_VERSION, OPSET, ModelDescription, fingerprint
+from pathembed.export.repository.entry import publish, record_checksums, staging
 
 CHANNELS = 8
 GRID = 8

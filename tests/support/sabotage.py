@@ -11,7 +11,7 @@ SABOTAGE = """
 import os, sys, time
 
 def on_event(event, arguments):
-    if event == "open" and "pathembed.processes" in sys.orig_argv:
+    if event == "open" and "pathembed.support.processes" in sys.orig_argv:
         name = os.path.basename(str(arguments[0]))
         if name in os.environ.get("CRASH_ON", "").split():
             os.abort()

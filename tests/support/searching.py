@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pathembed.retrieval.search import Box
+from pathembed.slides.geometry import Box
 
 
 def tile_box(row):

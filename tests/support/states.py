@@ -3,8 +3,22 @@
 import numpy as np
 
 from pathembed.store.collection import Collection
-from pathembed.upkeep import check, info
+from pathembed.store.maintenance import check, info
 from tests.support.indexes import proposed
+
+
+class CloseVectors(list):
+    """Vectors that equal those of another run, which may have used another fp32 engine.
+
+    The engine depends on the size of the job, and on the timings in the user's cache.
+    """
+
+    def __init__(self, vectors):
+        super().__init__(vectors.tolist())
+
+    def __eq__(self, other):
+        ours, theirs = np.ravel(self), np.ravel(other)
+        return ours.shape == theirs.shape and np.allclose(ours, theirs, rtol=0, atol=1e-5)
 
 
 def state_of(folder):
@@ -14,7 +28,8 @@ def state_of(folder):
     for slide in collection.slides():
         tiles = collection.read(slide)
         coords = None if tiles.coords is None else tiles.coords.tolist()
-        slides[slide.slide_id] = (slide.case_id, slide.metadata, coords, tiles.features.tolist())
+        features = CloseVectors(tiles.features)
+        slides[slide.slide_id] = (slide.case_id, slide.metadata, coords, features)
     catalogued = {slide.file.name for slide in collection.slides()}
     return {
         "slides": slides,

@@ -7,7 +7,7 @@ import h5py
 from PIL import Image
 
 import pathembed
-from pathembed.repository.entry import list_entries
+from pathembed.export.repository.entry import list_entries
 from pathembed.store.collection import Collection
 from tests.support.cohorts import needle_cohort
 from tests.support.collections import random_bags

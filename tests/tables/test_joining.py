@@ -4,7 +4,7 @@ import pytest
 
 import pathembed
 from pathembed.errors import TableError
-from pathembed.mil.cohort import select_cohort
+from pathembed.mil.cohort import Study, select_cohort
 from pathembed.store.collection import Collection
 from tests.support.collections import make_collection, random_bags
 
@@ -48,13 +48,13 @@ def test_published_tables_give_each_slide_its_patient_and_stage(joined, text):
 def test_a_barcode_matches_whole_fields_only_and_keeps_a_given_case(joined):
     text = f"case_id,stage\n{A[:-1]},wrong\n{A}-0,wrong\n{B},II\n"
     found = joined(text, metadata={SLIDES[2]: {"case_id": "p2"}})
-    assert found == [(SLIDES[0], None), (SLIDES[1], None), ("p2", "II")]
+    assert found == [(SLIDES[0][:12], None), (SLIDES[1][:12], None), ("p2", "II")]
 
 
 @pytest.mark.parametrize("header", ["block,scan,stage", "slide_id,scan,stage"])
 def test_a_refusal_names_the_column_that_would_match(joined, header):
     text = f"{header}\nx,a,I\ny,b,II\n"
-    with pytest.raises(TableError, match="add --key scan"):
+    with pytest.raises(TableError, match="add `key='scan'`"):
         joined(text, ["a", "b"])
     assert joined(text, key="Scan") == [("a", "I"), ("b", "II")]
     with pytest.raises(TableError, match="no column scam"):
@@ -84,7 +84,7 @@ def test_marks_of_missing_values_are_no_class_and_doubtful_ones_are_named(tmp_pa
     cells = [*marks, "Ductal\xa0carcinoma", "Ductal carcinoma", "Unknown", "-"]
     metadata = {f"s{at:02}": {"dx": cell} for at, cell in enumerate(cells)}
     collection = make_collection(tmp_path, random_bags(dict.fromkeys(metadata, 1)), metadata)
-    assert select_cohort(collection.slides(), "dx", None).classes == (
+    assert select_cohort(collection.snapshot(), Study(label="dx")).classes == (
         "-",
         "Ductal carcinoma",
         "Unknown",

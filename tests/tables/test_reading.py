@@ -5,7 +5,7 @@ import pytest
 
 from pathembed.errors import TableError
 from pathembed.store.metadata import update_metadata
-from pathembed.tables.reading import read_table
+from pathembed.tables.reading import read_own_table, read_table
 from pathembed.tables.writing import write_csv
 from tests.support.collections import make_collection, random_bags
 
@@ -110,3 +110,9 @@ def test_thousands_beside_decimal_commas(tmp_path, caplog):
     rows = read_table(table(tmp_path, text), needs=["slide_id"]).rows
     assert [row["size"] for row in rows] == ["1250.5", "1250.5", "12.000"]
     assert "'12.000', which is read as 12." in caplog.text
+
+
+def test_our_own_table_keeps_names_that_a_users_would_lose(tmp_path):
+    row = {"p_A": "1,000", "p_a": "=1+1", "p_a b": "007", "p_a_b": ""}
+    write_csv(tmp_path / "t.csv", list(row), [list(row.values())])
+    assert read_own_table(tmp_path / "t.csv") == [row]

@@ -7,7 +7,7 @@ import torch
 from pathembed.training import processes
 from pathembed.training.methods import build_method
 from pathembed.training.recipes import recipe_for
-from pathembed.training.settings import Settings
+from pathembed.training.settings import METHODS, Settings
 
 
 def loss_and_gradient(method):
@@ -25,6 +25,6 @@ def loss_and_gradient(method):
 
 if __name__ == "__main__":
     with processes.joined(torch.device("cpu")):
-        results = {it: loss_and_gradient(it) for it in ("pathmoco", "mocov3", "simclr", "tico")}
+        results = {name: loss_and_gradient(name) for name in METHODS if name != "supervised"}
         if processes.rank() == 0:
             torch.save(results, sys.argv[1])

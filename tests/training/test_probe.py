@@ -46,4 +46,4 @@ def test_na_is_no_class(tmp_path):
     folder = patches(tmp_path, np.eye(3)[np.arange(60) % 3], labels, cases)
     result = probe(folder, "label", folds=2)
     assert result.recall == {"a": 1, "b": 1}
-    assert result.interval == pytest.approx(tuple(binomtest(20, 20).proportion_ci()))
+    assert result.interval == pytest.approx(tuple(binomtest(20, 20).proportion_ci(method="wilson")))

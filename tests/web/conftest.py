@@ -5,7 +5,6 @@ import h5py
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from pathembed.mil.settings import Settings
 from tests.support.collections import random_bags, tiles_of
 from tests.web.support import Example, running
 
@@ -27,9 +26,7 @@ def model(example, tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("model")
     example.write_cohort(folder / "cohort")
-    train_mil(
-        folder / "cohort", label="grade", out=folder / "mil", folds=2, settings=Settings(epochs=2)
-    )
+    train_mil(folder / "cohort", label="grade", out=folder / "mil", folds=2, epochs=2)
     return folder / "mil"
 
 

@@ -124,7 +124,10 @@ class Example:
         stored = [collection.read(slide).features for slide in collection.slides(["a", "c"])]
         with writing(folder, "test", collection.recipe) as writer:
             for at in range(16):
-                name, bag = f"bag-{at}", stored[at % 2][at // 2 :]
+                # Only the mean is taken over, as copied tiles would make the bags duplicates.
+                name, like = f"bag-{at}", stored[at % 2]
+                noise = np.random.default_rng(at).normal(size=like.shape)
+                bag = (like.mean(axis=0) + like.std() * noise).astype(np.float32)
                 writer.add(
                     [SlideInfo(slide_id=name, case_id=name, kind="slide", tiles=len(bag))],
                     tiles_of(bag),

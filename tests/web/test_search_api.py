@@ -8,9 +8,9 @@ import psutil
 import pytest
 from PIL import Image
 
-from pathembed.repository.entry import open_entry
+from pathembed.export.repository.entry import open_entry
 from pathembed.store.collection import Collection
-from pathembed.web.uploads import LIMITS
+from pathembed.web.transfers import LIMITS
 from tests.support.slides import tissue_texture, write_svs
 from tests.support.triton import running_triton, triton_process
 from tests.web.support import (

@@ -6,12 +6,12 @@ from typing import Literal, Protocol
 
 import numpy as np
 
-from pathembed.arrays import Pixels
 from pathembed.slides.geometry import Box
+from pathembed.support.arrays import Pixels
 
 BACKGROUND = 255
 CACHE_BYTES = 48 * 2**20
-"""Of decoded segments, for each open slide."""
+"""How much of its decoded segments each open slide keeps."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Reader(Protocol):
 
 
 def assembled(box: Box, width: int, height: int, segment: Callable[[int, int], Pixels]) -> Pixels:
-    """A box of a level that is stored in segments of that size, each given by column and row."""
+    """Assemble a box from segments of that size. `segment` takes a column and a row."""
     pixels = np.empty((box.height, box.width, 3), np.uint8)
     x, y, right, bottom = box.x, box.y, box.right, box.bottom
     for row in range(y // height, -(-bottom // height)):

@@ -15,13 +15,12 @@ from imagecodecs import jpeg2k_decode
 from numpy.typing import NDArray
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, TiffPage
 
-from pathembed.arrays import Pixels
 from pathembed.errors import SlideError
-from pathembed.slides.colour import holds_ycbcr, ycbcr_to_rgb
+from pathembed.slides.colour import holds_ycbcr, over_white, ycbcr_to_rgb
+from pathembed.slides.failures import IMAGE_PIXELS, not_colour_error
 from pathembed.slides.geometry import Box
-from pathembed.slides.images import over_white
-from pathembed.slides.limits import IMAGE_PIXELS
 from pathembed.slides.readers.base import BACKGROUND
+from pathembed.support.arrays import Pixels
 
 _START = b"\xff\xd8"
 _JFIF, _ADOBE, _SCAN = 0xE0, 0xEE, 0xDA
@@ -64,7 +63,7 @@ class TiffLevel:
         self.segment_height = page.tilelength or min(page.rowsperstrip, self.height)
         self._columns = -(-self.width // self.segment_width)
         self._count = self._columns * -(-self.height // self.segment_height)
-        self._spans = [np.array([it.dataoffsets, it.databytecounts], np.int64) for it in pages]
+        self._spans = [np.array([p.dataoffsets, p.databytecounts], np.int64) for p in pages]
         self.is_jpeg = is_jpeg_tiled(page)
         self.is_raw = len(pages) == 1 and page.is_final and not page.is_tiled
         self.bits = page.bitspersample
@@ -94,7 +93,7 @@ class TiffLevel:
 
     @cached_property
     def is_ycbcr(self) -> bool:
-        """Converters often tag JPEG and JPEG 2000 wrongly, so the samples have the last word."""
+        """Judged from the samples, because converters often tag JPEG and JPEG 2000 wrongly."""
         if self._pages[0].compression not in (COMPRESSION.JPEG, *_JPEG_2000):
             return False
         found = holds_ycbcr([self._to_rgb(piece) for piece in self._sampled()])
@@ -132,15 +131,15 @@ class TiffLevel:
         )
 
     def peak(self) -> int:
-        """The highest sample of a colour, in some segments."""
+        """The highest colour value in the sampled segments."""
         return max((int(piece[..., :3].max()) for piece in self._sampled()), default=0)
 
-    def is_opaque_beyond_rgb(self) -> bool:
-        """Whether further channels hold nothing: converters add such an alpha plane unannounced."""
+    def _extra_channels_are_blank(self) -> bool:
+        """Whether channels after the third are constant, as an undeclared alpha plane is."""
         return all(np.ptp(piece[..., 3:], axis=(0, 1)).max() == 0 for piece in self._sampled())
 
     def _sampled(self) -> list[NDArray[Any]]:
-        """The samples as stored, of the same few segments whoever asks."""
+        """The stored samples of a few segments. Every process picks the same ones."""
         if self.is_raw:
             spots = [np.linspace(0, side - 1, 5, dtype=int) for side in (self.width, self.height)]
             boxes = (Box(x, y, _SAMPLED_SIDE_PX, _SAMPLED_SIDE_PX) for x, y in product(*spots))
@@ -153,7 +152,7 @@ class TiffLevel:
         pieces = []
         for index in by_bytes[np.linspace(len(stored) - 1, 0, count, dtype=int)].tolist():
             row, column = divmod(index, self._columns)
-            with suppress(ValueError, RuntimeError):  # It fails the slide if it is ever needed.
+            with suppress(ValueError, RuntimeError):  # A damaged one fails when it is read.
                 piece = self._decode_jpeg(index, *size) if self.is_jpeg else self._samples(index)
                 pieces.append(piece[: self.height - row * size[1], : self.width - column * size[0]])
         return pieces
@@ -214,11 +213,8 @@ class TiffLevel:
             )
         channels = page.samplesperpixel * len(self._pages)
         coloured = page.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR)
-        if channels < 3 or (channels > 3 and not coloured and not self.is_opaque_beyond_rgb()):
-            raise SlideError(
-                f"{self._path} has {channels} channel(s), so it is not a brightfield colour slide. "
-                "Fluorescence and grey slides are not supported; export brightfield as RGB."
-            )
+        if channels < 3 or (channels > 3 and not coloured and not self._extra_channels_are_blank()):
+            raise not_colour_error(self._path, channels)
         converted = page.compression in (COMPRESSION.JPEG, *_JPEG_2000)
         if (
             page.sampleformat != 1
@@ -238,7 +234,7 @@ def _decoded(page: TiffPage, stored: bytes, index: int) -> NDArray[Any]:
 
 
 def _without_colour_markers(stream: bytes) -> tuple[bytes, dict[int, bytes]]:
-    """A JPEG stream after its first marker, less the JFIF and Adobe segments; and those."""
+    """Split a JPEG stream, after its first marker, into the rest and its JFIF and Adobe parts."""
     kept, markers, at = [], {}, 2
     while at + 4 <= len(stream) and stream[at] == 0xFF and stream[at + 1] not in (_SCAN, 0xFF):
         end = at + 2 + int.from_bytes(stream[at + 2 : at + 4])

@@ -2,27 +2,28 @@
 
 import hashlib
 import json
-import tempfile
-from dataclasses import dataclass
-from pathlib import Path
+from collections import defaultdict
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 import numpy as np
 from fastapi import APIRouter, Form, HTTPException, Query, Response
 
-from pathembed.cohort.findings import SlideQuality
-from pathembed.cohort.points import Points, points_of
-from pathembed.cohort.projection import Of
+from pathembed.cohort_map import Of, Points, points_of
+from pathembed.quality.report import SlideQuality
+from pathembed.tables.cohort import one_spelling
 from pathembed.tables.writing import write_csv
 from pathembed.web.api.slides import Slide, described
 from pathembed.web.atlas import IN_TURN, TheAtlas
+from pathembed.web.errors import for_client
+from pathembed.web.transfers import download
 
 router = APIRouter(tags=["Cohort"], dependencies=IN_TURN)
 
 
 @dataclass(frozen=True)
 class CohortMap:
-    """Each point has a place in the unit square, and an owner, which indexes `slides`.
+    """The points of a map. `places` lie in the unit square, and `owners` index `slides`.
 
     A tile also has a footprint (x, y and side, or -1 where unknown), and values in `columns`.
     """
@@ -40,16 +41,27 @@ def list_quality(
     atlas: TheAtlas, flagged: Annotated[bool, Query(description="Only those with a flag.")] = False
 ) -> list[SlideQuality]:
     """The list that `pathembed qc --json` prints, from what `embed` and `qc` have measured."""
-    return [slide for slide in atlas.quality() if slide.flags or not flagged]
+    listed = (row for row in atlas.quality() if row.flags or not flagged)
+    return [replace(row, reason=row.reason and for_client(row.reason)) for row in listed]
 
 
 @router.get("/map")
 def get_map(atlas: TheAtlas, of: Of = "slides") -> CohortMap:
     """Slides, or a sample of tiles, laid out so that similar ones lie together."""
     points = _points(atlas, of)
+    written = defaultdict(set)
+    for slide in points.slides:
+        for name, text in slide.metadata.items():
+            written[name].add(text)
+    # All spellings of a label get one colour.
+    spelt = {name: one_spelling(texts) for name, texts in written.items()}
+    slides = (
+        replace(slide, metadata={name: spelt[name][text] for name, text in slide.metadata.items()})
+        for slide in points.slides
+    )
     return CohortMap(
         _version(points),
-        list(map(described, points.slides)),
+        list(map(described, slides)),
         points.places.astype(float).round(5).tolist(),
         points.owners.tolist(),
         None if points.footprints is None else points.footprints.tolist(),
@@ -68,16 +80,16 @@ def table_of_points(
     found, rows = _points(atlas, of), np.array(points.split(","), int)
     if version != _version(found) or rows.max() >= len(found.owners):
         raise HTTPException(409, "The collection has changed. Draw the map again.")
-    with tempfile.TemporaryDirectory() as folder:
-        write_csv(path := Path(folder, "selection.csv"), *found.table(rows))
-        headers = {"Content-Disposition": f'attachment; filename="{path.name}"'}
-        return Response(path.read_bytes(), media_type="text/csv", headers=headers)
+    return download("selection.csv", "text/csv", lambda path: write_csv(path, *found.table(rows)))
 
 
 def _points(atlas: TheAtlas, of: Of) -> Points:
-    return atlas.surveyed(lambda listing: points_of(atlas.collection, listing, of))
+    return atlas.run_on_cohort(lambda snapshot: points_of(snapshot, of))
 
 
 def _version(points: Points) -> str:
-    facts = [(it.slide_id, it.case_id, it.metadata) for it in points.slides], points.columns
+    facts = (
+        [(slide.slide_id, slide.case_id, slide.metadata) for slide in points.slides],
+        points.columns,
+    )
     return hashlib.sha256(json.dumps(facts).encode() + points.places.tobytes()).hexdigest()[:16]

@@ -1,17 +1,47 @@
-"""The collection as a whole."""
+"""The collection as a whole, with the columns that a search can be filtered by."""
 
+import math
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 from fastapi import APIRouter
 
-from pathembed.cohort.tissue_model import model_of
-from pathembed.store.columns import diagnosis_column
+from pathembed.store.collection import Collection
+from pathembed.store.columns import Columns, cell, tile_kinds
+from pathembed.store.integrity import skipping_damaged
+from pathembed.store.snapshot import Snapshot
+from pathembed.tables.cells import number
+from pathembed.tables.cohort import LABEL, one_spelling
+from pathembed.tissue.model import TISSUE_CLASS, tissue_model
+from pathembed.tissue.tile_classes import TileClasses
 from pathembed.web.atlas import TheAtlas
-from pathembed.web.filters import Column
-from pathembed.web.uploads import LIMITS, Limits
+from pathembed.web.transfers import LIMITS, Limits
 
 router = APIRouter(tags=["Collection"])
+
+_MOST_VALUES = 500
+_FEWEST_FOR_A_RANGE = 7
+
+
+@dataclass(frozen=True)
+class Value:
+    value: str
+    slides: int
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column to filter by. `values` is empty if there are over 500.
+
+    A column of many numbers also has its `low` and `high` ends.
+    """
+
+    name: str
+    values: list[Value]
+    low: float | None = None
+    high: float | None = None
 
 
 @dataclass(frozen=True)
@@ -27,8 +57,9 @@ class Model:
 
 @dataclass(frozen=True)
 class Overview:
-    """`label` is the column that holds the diagnosis. Imported features take no images.
+    """The collection, as the page needs it.
 
+    `label` is the column that holds the diagnosis. Imported features take no images.
     `tissue_classes` are those of `pathembed tissue map`, with their colours.
     """
 
@@ -47,7 +78,7 @@ class Overview:
 
 @dataclass(frozen=True)
 class Health:
-    """`version` changes whenever the collection may have."""
+    """`version` is the collection's revision, which every write raises."""
 
     status: Literal["ok"]
     encoder: str
@@ -64,8 +95,7 @@ def describe_collection(atlas: TheAtlas) -> Overview:
         model = Model(
             scorer.label, list(scorer.classes), scorer.positive, scorer.threshold, scorer.task
         )
-    slides, columns = collection.slides(), atlas.columns()
-    names = {column.name for column in columns}
+    slides, columns = collection.slides(), columns_of(collection)
     return Overview(
         name=collection.folder.name,
         encoder=collection.recipe.encoder,
@@ -73,16 +103,48 @@ def describe_collection(atlas: TheAtlas) -> Overview:
         cases=len({slide.case_id for slide in slides}),
         slides=len(slides),
         tiles=sum(slide.tiles for slide in slides),
-        label=atlas.label or diagnosis_column(names),
+        label=Columns(collection.snapshot()).label(atlas.label),
         columns=columns,
         model=model,
         limits=LIMITS,
-        tissue_classes=tissue.colours if (tissue := model_of(collection)) else {},
+        tissue_classes=tissue.colours if (tissue := tissue_model(collection.snapshot())) else {},
     )
 
 
 @router.get("/health")
 def health(atlas: TheAtlas) -> Health:
     """Answers if the catalogue can be read."""
-    tiles = sum(slide.tiles for slide in atlas.collection.slides())
-    return Health("ok", atlas.collection.recipe.encoder, tiles, atlas.version())
+    snapshot = atlas.collection.snapshot()
+    return Health("ok", atlas.recipe.encoder, int(snapshot.tiles.sum()), str(snapshot.revision))
+
+
+def columns_of(collection: Collection) -> list[Column]:
+    """The metadata, and the tiles' labels, magnification and classes, where any slide has them."""
+    return skipping_damaged(
+        collection, lambda snapshot: snapshot.cached("filters", lambda: _columns(snapshot))
+    )
+
+
+def _columns(snapshot: Snapshot) -> list[Column]:
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    for slide, kinds in zip(snapshot.slides, tile_kinds(snapshot), strict=True):
+        for name in dict.fromkeys([*slide.metadata, LABEL, "magnification"]):
+            values = {cell(snapshot.recipe, slide, name, kind) for kind in kinds}
+            counts[name].update(values - {""})
+    if TISSUE_CLASS not in counts and (model := tissue_model(snapshot)):
+        holders = np.count_nonzero(TileClasses.of(snapshot, model).counts, axis=0)
+        counts[TISSUE_CLASS].update(dict(zip(model.classes, holders.tolist(), strict=True)))
+    return [_column(name, values) for name, values in counts.items() if values]
+
+
+def _column(name: str, written: Counter[str]) -> Column:
+    counts: Counter[str] = Counter()
+    for text, spelt in one_spelling(written).items():
+        counts[spelt] += written[text]
+    numbers = {text: value for text in counts if math.isfinite(value := number(text))}
+    listed = sorted(counts, key=lambda text: (numbers.get(text, math.inf), text.casefold()))
+    values = [Value(text, counts[text]) for text in listed] if len(listed) <= _MOST_VALUES else []
+    # A few cells such as "unknown" do not stop age from being a number.
+    if len(numbers) >= max(_FEWEST_FOR_A_RANGE, 0.8 * len(counts)):
+        return Column(name, values, min(numbers.values()), max(numbers.values()))
+    return Column(name, values)

@@ -9,13 +9,12 @@ from PIL import Image
 
 from pathembed.errors import SlideError
 from pathembed.mil.heatmaps import colours
-from pathembed.mil.scoring import Score
+from pathembed.mil.results import Score
 from pathembed.slides.images import encode_jpeg
 from pathembed.store.collection import retry_if_changed
 from pathembed.store.pixels import fitted
 from pathembed.web.api.slides import Jpeg
-from pathembed.web.atlas import IN_TURN, TheAtlas
-from pathembed.web.classifier import Classifier
+from pathembed.web.atlas import IN_TURN, Classifier, TheAtlas
 
 router = APIRouter(tags=["Scores"], dependencies=IN_TURN)
 _PICTURE_PX = 512
@@ -24,7 +23,9 @@ _NO_IMAGE_GREY = 235
 
 def _classifier(atlas: TheAtlas) -> Classifier:
     if atlas.classifier is None:
-        raise HTTPException(404, "There is no model. Start `pathembed ui` with --model FOLDER.")
+        raise HTTPException(
+            404, "There is no model. Start the server with `pathembed ui --model FOLDER`."
+        )
     return atlas.classifier
 
 
@@ -82,9 +83,7 @@ def picture_of_heatmap(atlas: TheAtlas, classifier: TheClassifier, slide: str) -
     if found.slide.kind == "patch":
         raise HTTPException(404, f"{slide} is a patch, which has no heatmap.")
     try:
-        tissue = Image.fromarray(atlas.open_slides.read(found.slide, box, _PICTURE_PX)).convert("L")
+        tissue = Image.fromarray(atlas.open_slides.read(found.slide, box, _PICTURE_PX))
     except SlideError:
         tissue = Image.new("L", fitted(box, _PICTURE_PX), _NO_IMAGE_GREY)
-    layer = Image.fromarray(found.layer(box, *tissue.size))
-    shown = Image.alpha_composite(tissue.convert("RGBA"), layer).convert("RGB")
-    return Jpeg(encode_jpeg(np.asarray(shown)))
+    return Jpeg(encode_jpeg(np.asarray(found.over(tissue, box))))

@@ -1,34 +1,57 @@
-"""`POST /api/search`, and the form of a query."""
+"""The routes that take a query: search and consult, and the vector and preview of an image."""
 
 import json
+import shutil
 from collections.abc import Sequence
-from typing import Annotated, Any, TypeVar
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
 
+import numpy as np
 from fastapi import APIRouter, File, Request, Response, UploadFile
 from pydantic import BaseModel, ConfigDict, Field, Json, field_validator
 
 from pathembed.errors import UsageError
-from pathembed.retrieval.results import By
-from pathembed.retrieval.search import QueryImage
+from pathembed.retrieval.hits import By, Suggestion
+from pathembed.retrieval.queries import QueryImage, cut_image, model_inputs, slide_of
+from pathembed.retrieval.results import (
+    Consultation,
+    Results,
+    write_consultation,
+    write_hits_csv,
+    write_hits_geojson,
+)
+from pathembed.slides.geometry import Box
+from pathembed.slides.images import encode_jpeg, load_image
+from pathembed.store.pixels import read_box, shrunk
+from pathembed.support.reports import data_uri
 from pathembed.tables.conditions import Condition
-from pathembed.web.api.boxes import parse_box
 from pathembed.web.atlas import IN_TURN, ServedAtlas, TheAtlas
-from pathembed.web.messages import gathered_warnings
-from pathembed.web.uploads import checked_bytes, name_of
+from pathembed.web.errors import for_client, gathered_warnings
+from pathembed.web.transfers import checked_bytes, decoded, download, name_of, naming, parse_box
 
 T = TypeVar("T")
+
+
 router = APIRouter(tags=["Search"])
 _PASSED_ON = {"k", "by", "include_own_case", "rotations", "plain", "expand", "exact", "learn"}
 _WARNINGS_SENT, _WARNING_LENGTH = 4, 300
 _LISTS = ("crop", "objective", "where", "condition")
-# Without it, /docs joins the items of a list with commas.
-ITEMS_APART = {
+# This makes /docs send each item of a list as a field of its own, where it would join them with
+# commas.
+_ITEMS_APART = {
     "requestBody": {
         "content": {
             "multipart/form-data": {"encoding": {name: {"explode": True} for name in _LISTS}}
         }
     }
 }
+_FILES = {
+    "html": ("consult.html", "text/html"),
+    "csv": ("hits.csv", "text/csv"),
+    "qupath": ("hits.zip", "application/zip"),
+}
+_PREVIEW_PX = 1024
 
 
 class QueryForm(BaseModel):
@@ -51,7 +74,7 @@ class QueryForm(BaseModel):
     include_own_case: bool = False
     k: int = Field(10, ge=1, le=1000)
     by: By = "tile"
-    where: list[str] = Field([], description="As `--where`: `site=lip,palate` or `age>=40`.")
+    where: list[str] = Field([], description="Filters, such as `site=lip,palate` or `age>=40`.")
     condition: list[Json[Condition]] = Field(
         [],
         description="`where` for any column name, as JSON: "
@@ -89,6 +112,17 @@ class SearchForm(QueryForm):
     )
 
 
+class ConsultForm(QueryForm):
+    by: By = "case"
+    label: str | None = Field(None, description="The column of the diagnoses.", examples=[""])
+    learn: bool | None = Field(
+        None, description="Rank by the diagnoses too. Empty: if that helps on held-out cases."
+    )
+    format: Literal["json", "html", "csv", "qupath"] = Field(
+        "json", description="Or a file: the report, the hits' table, or a ZIP of their GeoJSON."
+    )
+
+
 class Hit(BaseModel):
     """A tile, or a slide's or case's best. It has a `caveat` if a better hit may be missing."""
 
@@ -107,7 +141,7 @@ class Hit(BaseModel):
     path: str | None
 
 
-@router.post("/search", dependencies=IN_TURN, response_model=list[Hit], openapi_extra=ITEMS_APART)
+@router.post("/search", dependencies=IN_TURN, response_model=list[Hit], openapi_extra=_ITEMS_APART)
 def search(
     atlas: TheAtlas, form: Annotated[SearchForm, File()], request: Request, response: Response
 ) -> list[dict[str, Any]]:
@@ -116,11 +150,15 @@ def search(
     Any warnings come as a JSON list in the header `Pathembed-Warnings`.
     """
     with gathered_warnings() as warnings:
-        results = atlas.searcher.search(**form.settings(atlas, request))
+        results = atlas.search(**form.settings(atlas, request))
     if warnings:
-        sent = [it[:_WARNING_LENGTH] for it in warnings[:_WARNINGS_SENT]]
+        sent = [warning[:_WARNING_LENGTH] for warning in warnings[:_WARNINGS_SENT]]
         response.headers["Pathembed-Warnings"] = json.dumps(sent)
-    return results.to_json()
+    return _for_client(results)
+
+
+def _for_client(results: Results) -> list[dict[str, Any]]:
+    return replace(results, caveat=results.caveat and for_client(results.caveat)).to_json()
 
 
 def _queries(form: QueryForm, atlas: ServedAtlas) -> list[QueryImage]:
@@ -141,3 +179,103 @@ def _for_each(values: Sequence[T | None], images: int, field: str) -> Sequence[T
     if not images or len(values) not in (1, images):
         raise UsageError(f"Give one {field} for all `images`, or one for each.")
     return list(values) * (images // len(values))
+
+
+@dataclass(frozen=True)
+class Searched:
+    """The `tiles` that were encoded of one image, and the `doubt` about it, if any."""
+
+    name: str
+    tiles: tuple[Box, ...]
+    doubt: str | None
+
+
+class Answer(BaseModel):
+    familiar: bool
+    label: str | None
+    suggestions: list[Suggestion]
+    notes: list[str]
+    learned: bool
+    hits: list[Hit]
+    queries: list[Searched]
+    warnings: list[str]
+
+
+@router.post("/consult", dependencies=IN_TURN, response_model=Answer, openapi_extra=_ITEMS_APART)
+def consult(atlas: TheAtlas, form: Annotated[ConsultForm, File()], request: Request) -> Any:
+    """What `pathembed consult --json` prints, with what was searched and any warnings."""
+    with gathered_warnings() as warnings:
+        settings = form.settings(atlas, request)
+        found = atlas.consult(label=form.label or atlas.label, **settings)
+    if form.format != "json":
+        return _download(found, *_FILES[form.format])
+    queries = [Searched(view.name, view.tiles, view.doubt) for view in found.hits.queries]
+    return {
+        **found.to_json(),
+        "hits": _for_client(found.hits),
+        "queries": queries,
+        "warnings": warnings,
+    }
+
+
+def _download(found: Consultation, name: str, media_type: str) -> Response:
+    def write(path: Path) -> None:
+        if path.suffix == ".html":
+            write_consultation(found, path)
+        elif path.suffix == ".csv":
+            write_hits_csv(found.hits, path)
+        elif write_hits_geojson(found.hits, shapes := path.with_suffix("")):
+            shutil.make_archive(str(shapes), "zip", shapes)
+        else:
+            raise UsageError("No hit is a place on a slide, so there is nothing for QuPath.")
+
+    return download(name, media_type, write)
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    encoder: str
+    fingerprint: str
+    dim: int
+    embeddings: list[list[float]]
+
+
+@dataclass(frozen=True)
+class Preview:
+    """The upright image's size, the `crop` that a search takes, and a JPEG as a data URI."""
+
+    width: int
+    height: int
+    crop: Box
+    eyepiece: bool
+    picture: str
+    slide: bool
+
+
+@router.post("/embed", dependencies=IN_TURN)
+def embed(atlas: TheAtlas, images: list[UploadFile]) -> Embeddings:
+    """A vector for each whole image, as `pathembed embed` stores for a patch: not normalised."""
+    encoder = atlas.encoder()
+    model = encoder.description
+    tiles = [
+        model_inputs([pixels], model.input_px, rotations=False)[0] for pixels in decoded(images)
+    ]
+    vectors = encoder.encode(np.concatenate(tiles))
+    return Embeddings(model.name, model.fingerprint, model.dim, vectors.tolist())
+
+
+@router.post("/preview", dependencies=IN_TURN)
+def preview(atlas: TheAtlas, image: UploadFile) -> Preview:
+    """What a search would see of an image or slide. Browsers cannot show HEIC or TIFF."""
+    (content,) = checked_bytes([image], atlas.tiling)
+    with slide_of(QueryImage(content, name=name_of(image)), atlas.tiling, None) as slide:
+        if slide:
+            picture = data_uri(encode_jpeg(read_box(slide, slide.bounds, _PREVIEW_PX)))
+            return Preview(slide.width_px, slide.height_px, slide.bounds, False, picture, True)
+    with naming(image):
+        pixels = load_image(content)
+    height, width = pixels.shape[:2]
+    whole = Box(0, 0, width, height)
+    crop = cut_image(QueryImage(pixels), ())[0].box or whole
+    picture = data_uri(encode_jpeg(shrunk(pixels, _PREVIEW_PX)))
+    return Preview(width, height, crop, crop != whole, picture, False)

@@ -9,10 +9,11 @@ from fastapi import APIRouter, HTTPException, Query, Response
 from pathembed.errors import SlideError
 from pathembed.slides.images import encode_jpeg
 from pathembed.store.collection import retry_if_changed
-from pathembed.store.origin import coords_in_um
+from pathembed.store.recipe import coords_in_um
 from pathembed.store.records import Kind, StoredSlide
-from pathembed.web.api.boxes import parse_box
 from pathembed.web.atlas import TheAtlas, TheSlide
+from pathembed.web.errors import for_client
+from pathembed.web.transfers import parse_box
 
 router = APIRouter(tags=["Slides"])
 
@@ -61,7 +62,7 @@ def list_slides(
     """Slides and patches by id, or the worst first. `total` counts all that `find` matches."""
     slides = atlas.collection.slides()
     if sort == "quality":
-        ranks = {it.slide_id: rank for rank, it in enumerate(atlas.quality())}
+        ranks = {slide.slide_id: rank for rank, slide in enumerate(atlas.quality())}
         slides.sort(key=lambda slide: ranks.get(slide.slide_id, len(ranks)))
     for word in find.casefold().split():
         slides = [slide for slide in slides if word in _text_of(slide)]
@@ -77,19 +78,11 @@ def get_slide(slide: TheSlide) -> Slide:
 @router.get("/tiles")
 def list_tiles(atlas: TheAtlas, slide: str) -> Tiles:
     """The tiles that were taken from a slide, in their stored order."""
-
-    def read() -> Tiles:
-        coords: list[list[int]] = []
-        sizes: list[int] = []
-        labels: list[str] = []
-        # In blocks, as the vectors come along.
-        for block in atlas.collection.scan([atlas.slide(slide)]):
-            coords += [] if block.tiles.coords is None else block.tiles.coords.tolist()
-            sizes += block.tiles.size_px.tolist()
-            labels += [] if block.tiles.labels is None else block.tiles.labels.tolist()
-        return Tiles(coords if len(coords) == len(sizes) else None, sizes, labels or None)
-
-    return retry_if_changed(read)
+    coords, sizes, labels = retry_if_changed(
+        lambda: atlas.collection.footprints(atlas.slide(slide))
+    )
+    corners = None if coords is None else coords.tolist()
+    return Tiles(corners, sizes.tolist(), list(labels) if any(labels) else None)
 
 
 @router.get("/tiles/picture", response_class=Jpeg)
@@ -112,7 +105,7 @@ def picture(
     try:
         return Jpeg(encode_jpeg(atlas.open_slides.read(slide, parse_box(region, "region"), size)))
     except SlideError as error:
-        raise HTTPException(404, str(error)) from error
+        raise HTTPException(404, for_client(error)) from error
 
 
 def described(slide: StoredSlide) -> Slide:

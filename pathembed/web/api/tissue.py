@@ -7,9 +7,8 @@ import numpy as np
 from fastapi import APIRouter, Form, HTTPException, Query
 from numpy.typing import NDArray
 
-from pathembed.cohort.report import BLUR_COLOUR
-from pathembed.cohort.tissue_model import classes_of, required_model
 from pathembed.errors import UsageError
+from pathembed.quality.report import BLUR_COLOUR
 from pathembed.slides.focus import is_blurred
 from pathembed.slides.geometry import Box
 from pathembed.slides.tiling import drawn_sides
@@ -17,16 +16,17 @@ from pathembed.store import boxes
 from pathembed.store.collection import Collection, retry_if_changed
 from pathembed.store.measures import SAMPLED_TILES, blurred_share_of, read_measures
 from pathembed.store.records import StoredSlide
-from pathembed.store.rows import RowReader
-from pathembed.web.api.boxes import parse_box
+from pathembed.tissue.model import required_model
+from pathembed.tissue.tile_classes import classes_of
 from pathembed.web.atlas import IN_TURN, TheAtlas, TheSlide
+from pathembed.web.transfers import parse_box
 
 router = APIRouter(tags=["Tissue"])
 
 
 @dataclass(frozen=True)
 class ClassedTiles:
-    """Each tile's number in `classes` indexes `names`, `colours` and `shares`. -1 is no class."""
+    """A slide's tiles. Their `classes` index `names`, `colours` and `shares`; -1 is no class."""
 
     coords: list[list[int]] | None
     size_px: list[int]
@@ -39,7 +39,7 @@ class ClassedTiles:
 
 @dataclass(frozen=True)
 class NamedBox:
-    """One that is `stale` was drawn on an earlier scan, and trains nothing."""
+    """A box that a user drew. A `stale` one is from an earlier scan, and is not trained on."""
 
     id: str
     label: str
@@ -50,7 +50,7 @@ class NamedBox:
 @router.get("/tissue", dependencies=IN_TURN)
 def get_tissue(atlas: TheAtlas, slide: str) -> ClassedTiles:
     """The class that `pathembed tissue map` gives each of a slide's tiles."""
-    model = required_model(atlas.collection)
+    model = required_model(atlas.collection.snapshot())
 
     def read() -> ClassedTiles:
         stored = atlas.slide(slide)
@@ -83,7 +83,7 @@ def _classed(
     shares: list[float],
     note: str = "",
 ) -> ClassedTiles:
-    coords, sizes, _ = RowReader(collection).footprints(slide.file, slide.first_row, slide.tiles)
+    coords, sizes, _ = collection.footprints(slide)
     sizes = drawn_sides(coords, sizes)
     corners = None if coords is None else coords.tolist()
     return ClassedTiles(
@@ -106,7 +106,7 @@ def add_box(
 ) -> list[NamedBox]:
     """Keep a box in the collection. The answer lists all of the slide's."""
     box = parse_box(region, "region")
-    tiles = RowReader(atlas.collection).footprints(slide.file, slide.first_row, slide.tiles)
+    tiles = atlas.collection.footprints(slide)
     if slide.kind == "patch" or not (box and boxes.tiles_in(box, tiles).any()):
         raise UsageError("The box holds none of the slide's tiles, so it would teach nothing.")
     return _named(slide, boxes.add_box(atlas.collection, slide, box, label))
@@ -116,9 +116,9 @@ def add_box(
 def delete_box(
     atlas: TheAtlas, slide: TheSlide, box: Annotated[str, Query(description="Its id.")]
 ) -> list[NamedBox]:
-    """The answer lists the slide's other boxes."""
+    """Delete a box. The answer lists the slide's other boxes."""
     return _named(slide, boxes.delete_box(atlas.collection, slide, box))
 
 
 def _named(slide: StoredSlide, drawn: list[boxes.DrawnBox]) -> list[NamedBox]:
-    return [NamedBox(it.id, it.label, it.box, it.digest != slide.digest) for it in drawn]
+    return [NamedBox(box.id, box.label, box.box, box.digest != slide.digest) for box in drawn]

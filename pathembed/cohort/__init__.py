@@ -1,1 +1,0 @@
-"""Knowing a cohort: quality, duplicates, batch effects, its map, and classes of tissue."""

@@ -1,0 +1,1 @@
+"""The folders that Triton serves: encoders' entries and slide classifiers."""

@@ -1,1 +1,0 @@
-"""Which stored tiles lie near a vector: tables in Milvus, and codes in faiss."""

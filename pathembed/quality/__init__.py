@@ -1,0 +1,1 @@
+"""`qc`: blurred, inked, duplicated and unusual slides, and batch effects."""

@@ -1,1 +1,0 @@
-"""A model repository's entries: description, fingerprint and Triton config."""

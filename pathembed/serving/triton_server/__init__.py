@@ -1,0 +1,1 @@
+"""`serve`: finding, starting and stopping a Triton Inference Server, and its backend."""

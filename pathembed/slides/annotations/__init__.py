@@ -1,1 +1,0 @@
-"""Regions drawn on a slide: read from five formats, written as QuPath GeoJSON."""

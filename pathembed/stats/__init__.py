@@ -1,0 +1,1 @@
+"""Folds, linear models, metrics, intervals and survival: arrays in, numbers out."""

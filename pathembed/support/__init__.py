@@ -1,0 +1,1 @@
+"""What every other package needs: safe files, child processes, progress, reports and arrays."""

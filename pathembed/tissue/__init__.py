@@ -1,0 +1,1 @@
+"""`tissue train` and `tissue map`: a class of tissue for every stored tile."""
