@@ -1,93 +1,176 @@
-"""Whom a consult turns away, on a collection of labelled patches.
+"""How often a consult is right, wrong or silent: for new patients, stains, organs and hospitals.
 
-python benchmarks/consult.py COLLECTION [--label COLUMN] [--photos 200] [--strangers FOLDER...]
+python benchmarks/consult.py DATA WORK [--queries 120] [--only STEP...]
 
-Tissue is judged without its own case. Each image in a folder of strangers is tried whole and in
-four random crops.
+DATA holds the folders kather2016, oral, organs, mitoses and tcga-lung. The collections are kept in
+WORK. The method was chosen on Kather and oral, and the other three had no part in that.
 """
 
 import argparse
-from contextlib import closing
+import io
+import logging
+import time
 from pathlib import Path
 
+import consult_data
 import numpy as np
+from PIL import Image
 from retrieval_photos import photograph
+from training import changed_tiles
 
-from pathembed.export.repository.entry import default_repository
-from pathembed.retrieval.novelty import NoveltyDetector, novelty_detector
-from pathembed.retrieval.queries import QueryImage, cut_image
-from pathembed.retrieval.query_encoding import QueryEncoder, is_blank
+import pathembed
+from pathembed.retrieval.evaluation_results import figure, suggestion_lines
 from pathembed.slides.images import load_image
-from pathembed.store.collection import Collection
 
-RANDOM = np.random.default_rng(7)
-
-
-def with_crops(path):
-    (pixels,) = cut_image(QueryImage(path), ())[1]
-    yield path
-    for _ in range(4):
-        side = int(min(pixels.shape[:2]) * RANDOM.uniform(0.25, 1))
-        top, left = (RANDOM.integers(length - side + 1) for length in pixels.shape[:2])
-        yield pixels[top : top + side, left : left + side]
+STEPS = ("atlases", "missing", "hospitals", "confounded")
+ATLAS_ORGANS = ["lung", "breast", "kidney", "prostate"]
+CHANGED_CASES = 10
 
 
-def made_up_strangers():
-    def noisy(level, spread, side):
-        return RANDOM.normal(level, spread, (side, side, 3)).clip(0, 255).astype(np.uint8)
+def compressed(tile):
+    Image.fromarray(tile).save(file := io.BytesIO(), "JPEG", quality=30)
+    return file.getvalue()
 
-    sides, pinks = (16, 32, 64, 128, 224, 500), (128, (200, 120, 180), (230, 180, 210))
-    return {
-        "even fields": [noisy(level, 3, side) for level in (0, 128, 240) for side in sides[3:]],
-        "noise": [noisy(level, it, side) for level in pinks for it in (30, 90) for side in sides],
+
+def changed(tiles):
+    """None of these changes is among those that a consult learns from."""
+    return changed_tiles(tiles) | {
+        "JPEG at quality 30": list(map(compressed, tiles)),
+        "photographed": [photograph(tile, seed) for seed, tile in enumerate(tiles)],
     }
 
 
-def report(name, passed):
-    print(f"{name}: {np.mean(passed):.1%} of {len(passed)} pass", flush=True)
+def report(name, answers, truths):
+    answered = [(it.suggestions, truth) for it, truth in zip(answers, truths, strict=True)]
+    answered = [(suggested, truth) for suggested, truth in answered if suggested]
+    line = f"  {name}: {len(answered) / len(answers):.0%} of {len(answers)} get a suggestion"
+    if answered and any(truths):
+        right = np.mean([suggested[0].label == truth for suggested, truth in answered])
+        sure = np.mean([suggested[0].probability for suggested, _ in answered])
+        held = np.mean([truth in {it.label for it in suggested} for suggested, truth in answered])
+        line += f"; right {right:.0%} at a probability of {sure:.0%}; listed {held:.0%}"
+    print(line, flush=True)
+
+
+def try_atlas(folder, table, strangers, count, group=None):
+    print(folder.name)
+    for line in suggestion_lines(pathembed.evaluate(folder, by="tile", group=group)):
+        print(f"  {line}")
+    table = table[table["label"] != "empty"]
+    cases = table["case_id"].drop_duplicates().sample(frac=1, random_state=0)
+    cases = cases[: max(CHANGED_CASES, round(count * len(cases) / len(table)))]
+    chosen = table[table["case_id"].isin(cases)].sample(frac=1, random_state=0)[:count]
+    answers, truths = {}, []
+    with pathembed.open(folder) as atlas:
+        for case, rows in chosen.groupby("case_id"):
+            truths += list(rows["label"])
+            tiles = np.stack([load_image(Path(path)) for path in rows["path"]])
+            for name, images in changed(tiles).items():
+                options = {"where": f"case_id!={case}", "group": group, "k": 1}
+                answers.setdefault(name, []).extend(atlas.consult(it, **options) for it in images)
+        for name, found in answers.items():
+            report(name, found, truths)
+        for name, rows in strangers.items():
+            paths = rows["path"].sample(frac=1, random_state=0)[:count]
+            tiles = [load_image(Path(path)) for path in paths]
+            photos = [photograph(tile, seed) for seed, tile in enumerate(tiles[::2])]
+            for kind, images in (("", tiles), (", photographed", photos)):
+                found = [atlas.consult(image, group=group, k=1) for image in images]
+                report(name + kind, found, [None] * len(found))
+
+
+def try_missing(folder, table):
+    """Leave each diagnosis out of the atlas in turn, and query with it."""
+    named = {}
+    for label in sorted(set(table["label"]) - {"empty"}):
+        found = pathembed.evaluate(folder, queries=folder, where=f"label!={label}", by="tile")
+        named[label] = found.suggestions["unknown"].wrong
+    each = ", ".join(f"{label} {share:.0%}" for label, share in named.items())
+    print(f"{folder.name}: {np.mean(list(named.values())):.0%} are named as another ({each})")
+
+
+def try_hospitals(folder, label, across):
+    print(f"{folder.name}, by {across}")
+    for name, options in (
+        ("Only cases held out", {"group": "none"}),
+        ("Held out, but not learnt about", {"across": across, "group": "none"}),
+        ("Held out", {"across": across}),
+        ("Held out, with --learn", {"across": across, "learn": label}),
+    ):
+        start = time.perf_counter()
+        found = pathembed.evaluate(folder, label=label, by="tile", **options)
+        took = time.perf_counter() - start
+        print(f"  {name}: Mean-Acc {figure(found.overall, 'mean_acc')}, in {took:.0f} s")
+        for line in () if found.learn else suggestion_lines(found):
+            print(f"    {line}", flush=True)
+    effect = pathembed.qc(folder, batch=across, label=label).batch
+    print(f"  {effect.verdict}")
+
+
+def try_confounded(folder, table):
+    """Learn normal from one scanner and atypical from another, and query with the other pairs."""
+    first, second = (table["scanner"] == name for name in ("Aperio CS2", "Hamamatsu S360"))
+    usual = np.where(table["label"] == "normal", first, second)
+    crossed = table[(first | second) & ~usual]
+    for exceptions in (0, 3):
+        learnt = crossed.groupby("label")["case_id"].unique().map(lambda it, n=exceptions: it[:n])
+        extra = table.index.isin(crossed.index[crossed["case_id"].isin(learnt.explode())])
+        labels = table.assign(taught=table["label"].where(usual | extra))[["path", "taught"]]
+        pathembed.update_metadata(folder, labels)
+        queries = crossed[~crossed["case_id"].isin(learnt.explode())]
+        for group in ("none", "scanner"):
+            found = pathembed.evaluate(
+                folder, label="taught", queries=queries, group=group, by="tile"
+            )
+            print(f"{exceptions} cases against the rule, --group {group}:", end=" ")
+            print(*suggestion_lines(found), flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("collection", type=Collection)
-    parser.add_argument("--label", default="label")
-    parser.add_argument("--photos", type=int, default=200)
-    parser.add_argument("--strangers", type=Path, nargs="*", default=[])
+    parser.add_argument("data", type=Path)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--queries", type=int, default=120, help="of each changed or other kind")
+    parser.add_argument("--only", nargs="+", choices=STEPS, default=STEPS)
     options = parser.parse_args()
-    collection, snapshot = options.collection, options.collection.snapshot()
-    patches = snapshot.slides
-    vectors = np.concatenate([snapshot.vectors(it[None]) for it in snapshot.first_ids])
-    labels = np.array([patch.metadata[options.label] for patch in patches])
-    judges = {it: novelty_detector(snapshot, it) for it in snapshot.case_numbers}
-
-    blank = np.array([is_blank(load_image(Path(patch.path))) for patch in patches])
-    known = [judges[it.case_id].knows(row[None]) for it, row in zip(patches, vectors, strict=True)]
-    for label in sorted(set(labels)):
-        ours = labels == label
-        report(f"{label}, new patient", (known & ~blank)[ours])
-        without = NoveltyDetector.fit(vectors[~ours], snapshot.cases[~ours])
-        report(f"{label}, not in the atlas", (without.novelty(vectors[ours]) <= 1) & ~blank[ours])
-
-    models = default_repository()
-    with closing(
-        QueryEncoder(collection, triton=None, device="auto", repository=models)
-    ) as encoder:
-
-        def passes(source, judge):
-            part = encoder.of_image(QueryImage(source))
-            return not part.blank and judge.knows(part.vectors, photo=part.view.photo)
-
-        shown = [it for it in np.unique(labels) if blank[labels == it].mean() < 0.5]
-        chosen = RANDOM.permutation(np.flatnonzero(np.isin(labels, shown)))[: options.photos]
-        photos = ((photograph(load_image(Path(patches[at].path)), at), at) for at in chosen)
-        report("photos of tissue", [passes(it, judges[patches[at].case_id]) for it, at in photos])
-        strangers = made_up_strangers() | {
-            folder.name: [it for path in sorted(folder.iterdir()) for it in with_crops(path)]
-            for folder in options.strangers
-        }
-        judge = novelty_detector(snapshot)
-        for name, sources in strangers.items():
-            report(name, [passes(source, judge) for source in sources])
+    data, work, count = options.data.absolute(), options.work.absolute(), options.queries
+    logging.basicConfig(level=logging.ERROR)
+    small, middle, large = (
+        consult_data.organs(data / "organs", work, px) for px in (128, 296, 448)
+    )
+    tables = {
+        "kather": consult_data.patches(data / "kather2016"),
+        "oral": consult_data.oral(data / "oral"),
+        "four-organs": large[large["label"].isin(ATLAS_ORGANS)],
+        "mitoses": consult_data.patches(data / "mitoses"),
+    }
+    folders = {name: consult_data.collection(table, work / name) for name, table in tables.items()}
+    others = {"Kather": tables["kather"].query("label != 'empty'"), "oral": tables["oral"]}
+    strangers = {
+        "kather": {
+            "oral": others["oral"],
+            "TCGA organs": large.query("label != 'colon'"),
+            "TCGA organs at the atlas's scale": middle.query("label != 'colon'"),
+            "TCGA colon at the atlas's scale": middle.query("label == 'colon'"),
+        },
+        "oral": {"Kather": others["Kather"], "TCGA organs": large},
+        "four-organs": others | {"TCGA organs": large[~large["label"].isin(ATLAS_ORGANS)]},
+        "mitoses": others
+        | {
+            "TCGA organs": large.query("label != 'breast'"),
+            "TCGA organs at the atlas's scale": small.query("label != 'breast'"),
+        },
+    }
+    for name, table in tables.items() if "atlases" in options.only else ():
+        group = "scanner" if "scanner" in table else None
+        try_atlas(folders[name], table, strangers[name], count, group)
+    for name in ("kather", "four-organs") if "missing" in options.only else ():
+        try_missing(folders[name], tables[name])
+    if "hospitals" in options.only:
+        try_hospitals(folders["mitoses"], "label", "scanner")
+        try_hospitals(consult_data.lung(data / "tcga-lung", work), "oncotree_code", "hospital")
+    if "confounded" in options.only:
+        try_confounded(folders["mitoses"], tables["mitoses"])
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from retrieval_photos import photograph
 from pathembed.atlas import Atlas
 from pathembed.retrieval.held_out import labelled_tiles
 from pathembed.retrieval.queries import QueryImage
-from pathembed.retrieval.ranking import EXPANSION_TILES, expanded, space_of
+from pathembed.retrieval.ranking import EXPANSION_TILES, expanded
 from pathembed.slides.geometry import Box
 from pathembed.slides.images import load_image
 from pathembed.store.collection import Collection
@@ -40,7 +40,7 @@ def rankings(units, cases):
 
 def compare_rankings(collection, label, count):
     snapshot = collection.snapshot()
-    atlas, _ = labelled_tiles(select(snapshot, ()), label, space_of(snapshot, plain=True))
+    atlas, _ = labelled_tiles(select(snapshot, ()), label)
     cases = np.unique(atlas.case_ids, return_inverse=True)[1]
     asked = np.random.default_rng(0).permutation(len(atlas))[:count]
 

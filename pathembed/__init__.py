@@ -22,7 +22,7 @@ _NAMES_BY_MODULE = {
     "mil.scorer": ["Scorer"],
     "mil.scoring": ["score_metrics", "score_slides"],
     "mil.training": ["train_mil"],
-    "retrieval.evaluation_report": ["compare"],
+    "retrieval.evaluation_results": ["compare", "write_evaluations"],
     "retrieval.evaluation": ["evaluate"],
     "retrieval.hits": ["Hit"],
     "retrieval.queries": ["QueryImage"],
@@ -68,7 +68,8 @@ if TYPE_CHECKING:
     from pathembed.mil.training import train_mil as train_mil
     from pathembed.quality.qc import qc as qc
     from pathembed.retrieval.evaluation import evaluate as evaluate
-    from pathembed.retrieval.evaluation_report import compare as compare
+    from pathembed.retrieval.evaluation_results import compare as compare
+    from pathembed.retrieval.evaluation_results import write_evaluations as write_evaluations
     from pathembed.retrieval.hits import Hit as Hit
     from pathembed.retrieval.queries import QueryImage as QueryImage
     from pathembed.retrieval.results import Consultation as Consultation

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -24,6 +25,7 @@ from pathembed.store.records import StoredSlide, Tiles
 from pathembed.store.snapshot import Snapshot
 from pathembed.support.arrays import Vectors
 from pathembed.support.dependencies import needed_for
+from pathembed.support.logs import gathered_warnings
 from pathembed.support.text import brief, warn_about
 from pathembed.tables.frames import frame_with_metadata, numeric_columns
 from pathembed.tissue.model import TISSUE_CLASS, tissue_model
@@ -118,29 +120,25 @@ class Atlas:
 
         An image is a path, a PIL image or uint8 RGB pixels. `learn` ranks in a space that is fitted
         to the diagnoses in that column. The `options` are the fields of `SearchOptions`: `k`, `by`,
-        `where`, `tissue`, `slide`, `region`, `include_own_case`, `crop`, `objective`, `slide_mpp`,
-        `rotations`, `plain`, `expand` and `exact`.
+        `where`, `tissue`, `across`, `slide`, `region`, `include_own_case`, `crop`, `objective`,
+        `slide_mpp`, `rotations`, `label`, `group`, `plain`, `expand` and `exact`.
         """
         query = self._query(images, options)
         return skipping_damaged(self.collection, lambda snapshot: query.run(snapshot, learn))
 
     def consult(
-        self,
-        images: Query | Iterable[Query] = (),
-        *,
-        label: str | None = None,
-        learn: bool | None = None,
-        **options: Any,
+        self, images: Query | Iterable[Query] = (), *, learn: bool | None = None, **options: Any
     ) -> Consultation:
-        """The hits of `search`, with a probability for each diagnosis in the column `label`.
+        """The hits of `search`, with the diagnoses that the collection suggests for the query.
 
-        The diagnoses are learnt from the cases that meet `where`. The hits are ranked by them too
-        if that helps on held-out cases, unless `learn` is True or False.
+        Filters narrow the hits. They leave the suggestions alone, except for `!=` on the diagnosis
+        or an id. The hits are ranked by the diagnoses too if that helps on held-out cases, unless
+        `learn` is True or False.
         """
         query = self._query(images, {"by": "case"} | options)
-        return skipping_damaged(
-            self.collection, partial(run_consult, query, label=label, learn=learn)
-        )
+        with gathered_warnings() as warnings:
+            found = skipping_damaged(self.collection, partial(run_consult, query, learn=learn))
+        return replace(found, warnings=warnings)
 
     def _query(self, images: Query | Iterable[Query], options: dict[str, Any]) -> Search:
         return Search(self.collection, self._index, self._queries, images, SearchOptions(**options))

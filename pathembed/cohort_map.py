@@ -14,6 +14,7 @@ from pathembed.store.records import StoredSlide
 from pathembed.store.snapshot import Snapshot
 from pathembed.support.arrays import Integers, Vectors, evenly, unit_rows
 from pathembed.tables.cohort import LABEL
+from pathembed.tables.frames import Rows
 from pathembed.tissue.model import TISSUE_CLASS, tissue_model
 from pathembed.tissue.tile_classes import TileClasses
 
@@ -52,7 +53,7 @@ class Points:
             name: [cell or None for cell in cells] for name, cells in self.columns.items()
         }
 
-    def table(self, rows: Integers) -> tuple[list[str], list[list[object]]]:
+    def table(self, rows: Integers) -> Rows:
         """A header, and these points' rows with their slides' metadata."""
         own = self.own_columns()
         names = list(

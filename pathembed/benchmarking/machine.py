@@ -46,6 +46,7 @@ from pathembed.support.dependencies import needed_for
 from pathembed.support.files import as_path
 from pathembed.support.processes import Worker, usable_cores
 from pathembed.support.text import brief
+from pathembed.tables.frames import Rows, Tabular, rows_of_records
 
 log = logging.getLogger(__name__)
 _MOST_COPIES = 200
@@ -77,7 +78,7 @@ class SlideResult:
 
 
 @dataclass(frozen=True)
-class BenchmarkReport:
+class BenchmarkReport(Tabular):
     """`encoder_alone` is the rate of the engine that `embed` takes when it never has to wait."""
 
     machine: dict[str, str]
@@ -88,6 +89,10 @@ class BenchmarkReport:
     in_process: SlideResult
     through_triton: SlideResult | None
     peer: EngineResult
+
+    def table(self) -> Rows:
+        """A row for each engine, and one for the peer."""
+        return rows_of_records([*self.engines, self.peer], EngineResult)
 
     def __repr__(self) -> str:
         run = self.in_process

@@ -92,5 +92,4 @@ def _batch_lines(effect: "BatchEffect") -> list[str]:
         )
     if effect.diagnosis is None:
         return [*lines, "For a robustness index, name the diagnosis with --label COLUMN."]
-    index, chance = map(format_number, (effect.robustness_index, effect.robustness_by_chance))
-    return [*lines, f"Robustness index: {index} (chance {chance}). {effect.verdict}".strip()]
+    return [*lines, effect.verdict]

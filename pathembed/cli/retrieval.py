@@ -11,15 +11,18 @@ from pathembed.cli import options
 from pathembed.cli.output import print_json, print_table, printable
 
 if TYPE_CHECKING:
-    from pathembed.retrieval.evaluation import Evaluation
-    from pathembed.retrieval.evaluation_report import Comparison
+    from pathembed.retrieval.evaluation_results import Comparison, Evaluation
     from pathembed.retrieval.results import Results
 
 
 Corners = tuple[int, int, int, int]
 Command = Callable[..., None]
 _COLUMNS_SHOWN = 6
-_SUGGESTIONS_SHOWN = 5
+_group = click.option(
+    "--group",
+    metavar="COLUMN",
+    help="Holds the hospital, or `none` to ignore it. Default: --across, or else as for a study.",
+)
 
 
 def _box(_context: click.Context, _option: click.Parameter, text: str | None) -> Corners | None:
@@ -48,6 +51,9 @@ def _query_options(by: str) -> Callable[[Command], Command]:
         ),
         options.where,
         options.tissue,
+        click.option(
+            "--across", metavar="COLUMN", help="Find only other values of it than --slide has."
+        ),
         click.option("--slide", metavar="ID", help="Search with this stored slide, and no file."),
         click.option(
             "--region", metavar="X,Y,W,H", callback=_box, help="Of --slide, in level-0 pixels."
@@ -59,9 +65,7 @@ def _query_options(by: str) -> Callable[[Command], Command]:
             callback=_box,
             help="The part of each file to use. Default: all, or the square in an eyepiece's disc.",
         ),
-        click.option(
-            "--objective", type=float, help="The objective that the photos were taken with: 40."
-        ),
+        click.option("--objective", metavar="POWER", help="That of the photos: 40, or 40x."),
         click.option("--slide-mpp", type=float, help="µm/px of a slide file that states no scale."),
         click.option(
             "--rotations", is_flag=True, help="Average each image's eight turns and flips."
@@ -70,6 +74,7 @@ def _query_options(by: str) -> Callable[[Command], Command]:
         options.expand,
         click.option("--exact", is_flag=True, help="Scan the feature files in place of the index."),
         options.label,
+        _group,
         click.option("--csv", type=options.OUTPUT_FILE, help="Write the hits to this table."),
         click.option("--geojson", type=options.FOLDER, help="Write the hits here, for QuPath."),
         options.triton,
@@ -107,12 +112,9 @@ def search(
         raise click.UsageError("--differentials needs the query's diagnosis: --truth DIAGNOSIS.")
     from pathembed import atlas
     from pathembed.retrieval.results import write_gallery
-    from pathembed.store.collection import Collection
-    from pathembed.store.columns import Columns
 
-    if label:
-        Columns(Collection(collection).snapshot()).require(label)
-    results, label = atlas.search(collection, **settings), label or settings["learn"]
+    results = atlas.search(collection, label=label, **settings)
+    label = label or settings["learn"]
     if html:
         write_gallery(results, html, label=label, truth=truth, differentials=differentials)
     _write_files(results, csv, geojson, html)
@@ -123,8 +125,8 @@ def search(
     if results.familiar and (counts := results.diagnoses(label)):
         shares = "; ".join(f"{count} {name or '(none)'}" for name, count in counts.items())
         click.echo("\n" + printable(f"By {results.diagnosis_column(label)}: {shares}"))
-    if results.caveat:
-        click.echo(printable(results.caveat))
+    for note in filter(None, [results.ranking, results.caveat]):
+        click.echo(printable(note))
 
 
 @click.command(short_help="Suggest diagnoses for a query, with similar cases.")
@@ -134,7 +136,7 @@ def search(
     default=None,
     help="Rank the hits by the diagnoses too. Default: if that helps on held-out cases.",
 )
-@click.option("--html", type=options.OUTPUT_FILE, help="Write a one-page report to this file.")
+@click.option("--html", type=options.OUTPUT_FILE, help="Write a report to this file.")
 def consult(
     html: Path | None, csv: Path | None, geojson: Path | None, as_json: bool, **settings: Any
 ) -> None:
@@ -155,15 +157,14 @@ def consult(
         print_json(found.to_json())
         return
     if found.suggestions:
-        shown = found.suggestions[:_SUGGESTIONS_SHOWN]
         rows = [
             (suggestion.label, percent(suggestion.probability), suggestion.cases)
-            for suggestion in shown
+            for suggestion in found.suggestions
         ]
         print_table([str(found.label), "probability", "cases"], rows)
     if not found.familiar:
         click.echo("There is nothing like this here, so no diagnosis is suggested.")
-    for note in filter(None, [*found.notes, found.hits.caveat]):
+    for note in filter(None, [found.premise, *found.notes, found.hits.caveat]):
         click.echo(printable(note))
     if found.familiar:
         click.echo()
@@ -236,6 +237,12 @@ def _print_hits(results: "Results", label: str | None) -> None:
 @click.option("-k", type=click.IntRange(min=1), default=10, show_default=True, help="Top results.")
 @options.differentials
 @options.where
+@click.option(
+    "--across",
+    metavar="COLUMN",
+    help="Hold out the query's own value of it. Default: the hospital, without --queries.",
+)
+@_group
 @options.learn
 @options.plain
 @options.expand
@@ -260,17 +267,16 @@ def evaluate(
         raise click.UsageError("Give --queries once for each -c, in the same order.")
 
     from pathembed.retrieval.evaluation import evaluate as run
-    from pathembed.retrieval.evaluation_report import compare, write_report, write_table
+    from pathembed.retrieval.evaluation_results import compare, write_evaluations
 
     evaluations = [
         run(collection, queries=queries[at] if queries else None, **settings)
         for at, collection in enumerate(collections)
     ]
     comparisons = compare(evaluations)
-    for path, write in ((csv, write_table), (html, write_report)):
-        if path:
-            write(evaluations, path)
-            click.echo(f"Wrote {printable(str(path))}", err=True)
+    write_evaluations(evaluations, html=html, csv=csv)
+    for path in filter(None, (csv, html)):
+        click.echo(f"Wrote {printable(str(path))}", err=True)
     if as_json:
         results = [evaluation.to_json() for evaluation in evaluations]
         tests = {
@@ -286,33 +292,29 @@ def evaluate(
 
 
 def _print_evaluation(evaluation: "Evaluation") -> None:
-    from pathembed.retrieval.evaluation_report import figure, groups
-    from pathembed.stats.retrieval_metrics import METRICS
+    from pathembed.retrieval.evaluation_results import figure, groups, suggestion_lines
 
     title = f"{evaluation.collection} ({evaluation.encoder})"
-    click.echo(printable(f"{title}: top {evaluation.k} by {evaluation.by}, with 95% intervals"))
+    hits = f"top {evaluation.k} by {evaluation.by}, from another {evaluation.across or 'case'}"
+    click.echo(printable(f"{title}: {hits}, with 95% intervals"))
     print_table(
-        ["", evaluation.label, "queries", "cases", *METRICS.values()],
+        ["", evaluation.label, "queries", "cases", *evaluation.metrics.values()],
         (
             [
                 group,
                 name,
                 summary.queries,
                 summary.cases,
-                *(figure(summary, metric) for metric in METRICS),
+                *(figure(summary, metric) for metric in evaluation.metrics),
             ]
             for group, name, summary in groups(evaluation)
         ),
     )
     click.echo()
-    for unit, suggested in evaluation.suggestions.items():
-        click.echo(
-            f"Suggested for each {unit}: right first {suggested.top1:.1%}, in the first three "
-            f"{suggested.top3:.1%}; mean probability {suggested.confidence:.1%}, calibration error "
-            f"{suggested.calibration_error:.1%}."
-        )
+    for line in suggestion_lines(evaluation):
+        click.echo(line)
     if evaluation.familiar is not None:
-        click.echo(f"{evaluation.familiar:.1%} of the images count as like the collection.")
+        click.echo(f"{evaluation.familiar:.1%} of the queries count as like the collection.")
 
 
 def _print_comparisons(comparisons: "list[Comparison]") -> None:

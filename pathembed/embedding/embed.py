@@ -5,6 +5,7 @@ from collections.abc import Generator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from pathembed.embedding.indexer import Indexer
 from pathembed.embedding.jobs import Job, Selection, TileRequest, Written, select_work
@@ -30,13 +31,15 @@ from pathembed.store.records import SlideInfo
 from pathembed.store.shards import ShardLayout, finished_slides, leave_note, writing_as_shard
 from pathembed.store.writer import stored_recipe, warn_of_copies, writing
 from pathembed.support.files import as_path, as_paths
-from pathembed.tables.joining import AnyTable
+from pathembed.tables.frames import is_frame
+from pathembed.tables.joining import AnyTable, read_any_table
+from pathembed.tables.reading import Table
 
 AnyPath = Path | str
 
 
 def embed(
-    inputs: AnyPath | Sequence[AnyPath],
+    inputs: "AnyTable | Sequence[AnyPath]",
     collection: AnyPath,
     *,
     encoder: AnyPath | None = None,
@@ -72,6 +75,7 @@ def embed(
 ) -> EmbedReport:
     """Embed what is new or changed among `inputs`. The keywords are the command's options.
 
+    `inputs` are files and folders, or a DataFrame with a column `path`.
     The encoder and tiling options that are left out come from the collection. An input that
     cannot be read is listed in the report's `failed`; anything that stops the whole run raises.
     """
@@ -93,7 +97,7 @@ def embed(
         raise UsageError(
             Message("{like} brings its own tiles. Leave out the tiling and {annotations}.")
         )
-    paths = as_paths(inputs)
+    listed = _listed(inputs)
     annotation_folder = as_path(annotations).absolute() if annotations else None
     layout = Layout(collection) if shard is None else ShardLayout(collection)
     models_folder = as_path(repository or default_repository())
@@ -106,7 +110,7 @@ def embed(
     stored = stored_recipe(layout.folder)
     if any(recipe and recipe.tiling is None for recipe in (stored, template and template.recipe)):
         raise RecipeError("A collection of imported features neither takes tiles nor lends them.")
-    found = with_metadata(_find_inputs(paths, template, as_slides=as_slides), metadata, key)
+    found = with_metadata(_find_inputs(listed, template, as_slides=as_slides), metadata, key)
     found = share.share_of(found) if share else found
     with Stopwatch() as exporting:
         model = choose_model(encoder, runtime, stored, layout)
@@ -122,15 +126,22 @@ def embed(
     return report
 
 
-def _find_inputs(paths: Sequence[Path], template: Collection | None, *, as_slides: bool) -> Inputs:
-    if paths:
-        found = resolve_inputs(paths, as_slides=as_slides)
+def _listed(inputs: Any) -> Sequence[Path | Table]:
+    return [read_any_table(inputs, needs=["path"])] if is_frame(inputs) else as_paths(inputs)
+
+
+def _find_inputs(
+    listed: Sequence[Path | Table], template: Collection | None, *, as_slides: bool
+) -> Inputs:
+    if listed:
+        found = resolve_inputs(listed, as_slides=as_slides)
     elif template:
         found = _inputs_of(template)
     else:
         raise UsageError("Name at least one slide, patch image, folder or table to embed.")
     if not found.sources and not found.unreadable:
-        raise SlideError(f"There is no slide or patch image in {', '.join(map(str, paths))}.")
+        places = (str(each.path if isinstance(each, Table) else each) for each in listed)
+        raise SlideError(f"There is no slide or patch image in {', '.join(places)}.")
     return found
 
 

@@ -11,6 +11,7 @@ from pathembed.slides.planning import SPARSE_TISSUE
 from pathembed.store.records import SlideInfo
 from pathembed.support.progress import progress_bar
 from pathembed.support.text import brief
+from pathembed.tables.frames import Rows, Tabular, one_row
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ class SlidePreview:
 
 
 @dataclass
-class EmbedReport:
+class EmbedReport(Tabular):
     """Counts are of slides and patches. In a dry run, they are what a real run would do.
 
     `stage_seconds` is how long each stage was busy; the stages overlap. `runtime`, `device` and
@@ -86,6 +87,11 @@ class EmbedReport:
                 why = settings_of(info).get("empty", "has no tissue")
                 advice = Message(" Lower {min_tissue} to get some.") if why == SPARSE_TISSUE else ""
                 log.warning(Message("{} {}, so it has 0 tiles.{}", info.path, why, advice))
+
+    def table(self) -> Rows:
+        """One row of counts."""
+        counted = ("embedded", "skipped", "tiles", "seconds", "tiles_per_second", "encoder")
+        return one_row(self, *counted, failed=len(self.failed), empty=len(self.empty))
 
     def __repr__(self) -> str:
         counts = {"embedded": self.embedded, "skipped": self.skipped, "failed": len(self.failed)}

@@ -49,7 +49,7 @@ from pathembed.support.dependencies import needed_for, require_torch
 from pathembed.support.files import as_path, as_paths, explained, replacing, replacing_together
 from pathembed.support.processes import Worker, WorkerLostError
 from pathembed.support.text import some_names
-from pathembed.tables.frames import ResultList
+from pathembed.tables.frames import ResultList, Rows
 
 if TYPE_CHECKING:
     import torch
@@ -345,7 +345,7 @@ class Encoders(ResultList[ListedEncoder]):
     def __repr__(self) -> str:
         return f"Encoders({some_names([encoder.name for encoder in self])})"
 
-    def table(self) -> tuple[list[str], list[list[object]]]:
+    def table(self) -> Rows:
         header = [column.name for column in fields(ListedEncoder)]
         return header, [list(astuple(encoder)) for encoder in self]
 

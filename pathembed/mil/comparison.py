@@ -13,13 +13,14 @@ from pathembed.errors import CohortError, Message, TableError, UsageError
 from pathembed.export.repository.scorer import OUTPUTS, open_scorer_entry
 from pathembed.mil.cohort import Cohort
 from pathembed.mil.folds import Fold
-from pathembed.mil.results import OURS, estimates_json
+from pathembed.mil.results import OURS, Metrics, estimates_json
 from pathembed.stats.intervals import Estimate
 from pathembed.stats.metrics import Predictions, differences
 from pathembed.support.arrays import Integers, numbered
 from pathembed.support.files import as_path
 from pathembed.support.text import brief, warn_about
 from pathembed.tables.cells import number
+from pathembed.tables.frames import ResultList, Rows
 from pathembed.tables.reading import read_own_table
 from pathembed.tables.writing import write_csv
 
@@ -161,7 +162,18 @@ class Difference:
         return brief(self, "first", "second", "cases", **{name: self.metrics[name].value})
 
 
-def compare_mil(models: Sequence[Path | str]) -> list[Difference]:
+class Differences(ResultList[Difference]):
+    def table(self) -> Rows:
+        """A row for each metric of each pair of models."""
+        header = ["first", "second", "cases", *Metrics().table()[0]]
+        return header, [
+            [pair.first, pair.second, pair.cases, *row]
+            for pair in self
+            for row in Metrics(pair.metrics).table()[1]
+        ]
+
+
+def compare_mil(models: Sequence[Path | str]) -> Differences:
     """Compare each pair of `mil train`'s folders, or of `mil score`'s CSV files."""
     if isinstance(models, Path | str) or len(models) < 2:
         raise UsageError("Give two or more models to compare.")
@@ -194,12 +206,12 @@ def compare_mil(models: Sequence[Path | str]) -> list[Difference]:
 
     positive = None if model.positive is None else model.classes.index(model.positive)
     count = int(cases.max()) + 1
-    return [
+    return Differences(
         Difference(str(first), str(second), count, differences(ours, theirs, positive))
         for (first, ours), (second, theirs) in combinations(
             zip(folders, map(parts, tables), strict=True), 2
         )
-    ]
+    )
 
 
 def _require_same_labels(tables: Sequence[StoredPredictions], shared: set[str]) -> None:

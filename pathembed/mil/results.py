@@ -13,7 +13,7 @@ from pathembed.stats.intervals import Estimate
 from pathembed.stats.metrics import HEADLINES, TITLES
 from pathembed.support.text import brief
 from pathembed.tables.cohort import hospital_columns
-from pathembed.tables.frames import ResultList
+from pathembed.tables.frames import ResultList, Rows, Tabular, rows_of_records
 
 OURS = "metrics"
 """Among the names of a study's models, that of the one that is saved."""
@@ -28,6 +28,14 @@ TITLES_OF_MODELS = {
 }
 _OPTIONAL_FIELDS = ("value", "risk", "event", "hospital")
 Estimates = dict[str, Estimate]
+
+
+class Metrics(Estimates, Tabular):
+    """Each metric's estimate, by its name."""
+
+    def table(self) -> Rows:
+        header, rows = rows_of_records(self.values(), Estimate)
+        return ["metric", *header], [[name, *row] for name, row in zip(self, rows, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -62,7 +70,7 @@ class FoldResult:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Summary:
+class Summary(Tabular):
     """A study's figures. Those that it lacks are empty or None.
 
     `metrics` are of the model that is saved, `network` of DTFD-MIL alone, and `gain` is `metrics`
@@ -105,6 +113,13 @@ class Summary:
             adjusted = f"adjusted for {', '.join(self.covariates)}"
             facts.append(f"{adjusted}, {self.adjusted_hazard_ratio:.2f}")
         return f"Higher against lower risk: {'; '.join(facts)}."
+
+    def table(self) -> Rows:
+        """A row for each metric of each model, with its 95% interval."""
+        rows = ((title, Metrics(values).table()[1]) for title, values in self.rows.items())
+        return ["model", *Metrics().table()[0]], [
+            [title, *row] for title, own in rows for row in own
+        ]
 
     def as_json(self) -> dict[str, Any]:
         others = {name: getattr(self, name) for name in TITLES_OF_MODELS if name != OURS}
@@ -251,7 +266,7 @@ class Scores(ResultList[Score]):
             predicted=dict(Counter(score.prediction for score in self if score.value is None)),
         )
 
-    def table(self) -> tuple[list[str], list[list[object]]]:
+    def table(self) -> Rows:
         """A header, with a column `p_CLASS` for each class, and a row for each score."""
         rows = [score.as_row() for score in self]
         header = list(dict.fromkeys(name for row in rows for name in row))

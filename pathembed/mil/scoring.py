@@ -20,7 +20,7 @@ from pathembed.mil.external import (
 )
 from pathembed.mil.findings import columns_for_breakdown
 from pathembed.mil.outcomes import Outcome, outcomes_of
-from pathembed.mil.results import Score, Scores
+from pathembed.mil.results import Metrics, Score, Scores
 from pathembed.mil.scorer import (
     BagScore,
     NoSuchTissueError,
@@ -28,7 +28,6 @@ from pathembed.mil.scorer import (
     content_hash,
 )
 from pathembed.stats import metrics
-from pathembed.stats.intervals import Estimate
 from pathembed.store.collection import Collection
 from pathembed.store.groups import grouping_of
 from pathembed.store.integrity import warn_of_unusable
@@ -188,7 +187,7 @@ def _outcomes(
     return {name: Outcome(text) for name, text in labels.items()}
 
 
-def score_metrics(scores: Sequence[Score], scorer: Scorer) -> dict[str, Estimate]:
+def score_metrics(scores: Sequence[Score], scorer: Scorer) -> Metrics:
     """Metrics of the labelled scores, at the model's own threshold, with 95% intervals.
 
     Patients that the model was trained on do not count. With only one class among the others,
@@ -198,4 +197,4 @@ def score_metrics(scores: Sequence[Score], scorer: Scorer) -> dict[str, Estimate
         raise CohortError("No score has a label. Give `score_slides` a label column.")
     if not (counted := list(filter(is_evidence, scores))):
         raise CohortError(ALL_TRAINED_ON)
-    return metrics.estimates([predictions_of(counted, scorer)], scorer.positive_index)
+    return Metrics(metrics.estimates([predictions_of(counted, scorer)], scorer.positive_index))

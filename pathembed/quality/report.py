@@ -23,7 +23,7 @@ from pathembed.store.snapshot import Snapshot
 from pathembed.support.arrays import Pixels
 from pathembed.support.reports import write_page
 from pathembed.support.text import brief
-from pathembed.tables.frames import ResultList
+from pathembed.tables.frames import ResultList, Rows
 
 FLAGS = ("failed", "empty", "duplicate", "blurred", "ink", "outlier")
 """The worst first."""
@@ -82,7 +82,7 @@ class Quality(ResultList[SlideQuality]):
         counts = Counter(flag for slide in self for flag in slide.flags)
         return {flag: counts[flag] for flag in FLAGS if counts[flag]}
 
-    def table(self) -> tuple[list[str], list[list[object]]]:
+    def table(self) -> Rows:
         header = [column.name for column in fields(SlideQuality)]
         return header, [list(slide.as_row().values()) for slide in self]
 

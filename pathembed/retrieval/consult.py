@@ -1,70 +1,116 @@
-"""`consult`: a search that also gives a probability for each diagnosis, where it can."""
+"""`consult`: a search that also suggests diagnoses, where it can stand behind them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
+from pathembed.errors import Message, Option
+from pathembed.retrieval.classifier import DiagnosisClassifier
 from pathembed.retrieval.hits import Suggestion
-from pathembed.retrieval.learned_space import LearnedSpace, learned_space
+from pathembed.retrieval.learning import Learner
 from pathembed.retrieval.novelty import novelty_detector
 from pathembed.retrieval.query_encoding import QueryPart
-from pathembed.retrieval.ranking import Space, space_of
 from pathembed.retrieval.results import Consultation
 from pathembed.retrieval.search import Search, tile_weights
-from pathembed.store.columns import Columns
+from pathembed.store.columns import ID_COLUMNS, Columns
 from pathembed.store.snapshot import Snapshot
+from pathembed.support.text import some_names
+from pathembed.tables.cohort import NO_GROUP
 
 _FEW_CASES = 3
 
 
-def run_consult(
-    search: Search, snapshot: Snapshot, label: str | None, learn: bool | None
-) -> Consultation:
+def run_consult(search: Search, snapshot: Snapshot, learn: bool | None) -> Consultation:
     """Answer a consult. With `learn` None, the ranking is learned if held-out cases gain by it."""
-    options, column = search.options, Columns(snapshot).label(label)
-    selection = learnt_from = search.select(snapshot, options.conditions)
-    detector = novelty_detector(snapshot, search.own_case)
-    parts = [search.judge(part, detector) for part in search.parts()]
+    options, column = search.options, Columns(snapshot).label(search.options.label)
+    selection, parts = search.findable(snapshot), search.parts()
+    # A patient may be the first of their age or sex to have a diagnosis. So only what the user
+    # rules out by name is not learnt from.
+    ruled_out = [
+        condition
+        for condition in options.conditions
+        if condition.operator == "!=" and condition.column in (column, *ID_COLUMNS)
+    ]
+    learner = Learner.of(snapshot, column, options.hospital_column) if column else None
+    classifier = learner and learner.classifier(search.select(snapshot, ruled_out), search.encoder)
+    if classifier:
+        parts = search.judge(parts, partial(_knows, classifier), "anything diagnosed in")
+    else:
+        parts = search.judge(parts, partial(search.is_like_any_tile, snapshot))
     familiar = [part for part in parts if not part.view.doubt]
     left_out = " It is left out." if familiar else ""
-    notes = [part.view.doubt + left_out for part in parts if part.view.doubt]
-    # A filter on the diagnosis itself narrows the hits, but not what is learnt from.
-    others = [condition for condition in options.conditions if condition.column != column]
-    if others != options.conditions:
-        learnt_from = search.select(snapshot, others)
-    learned = (
-        learned_space(learnt_from, column, space_of(snapshot)) if column and familiar else None
+    notes, suggestions = [part.view.doubt + left_out for part in parts if part.view.doubt], []
+    if familiar:
+        if learner and classifier:
+            suggestions = _suggest(classifier, learner, familiar, notes)
+        else:
+            notes.append("No diagnosis is suggested, as the cases have fewer than two.")
+        if suggestions and ruled_out:
+            notes.append(f"Ruled out, and so not learnt from: {', '.join(map(str, ruled_out))}.")
+        judge = classifier.detector if classifier else novelty_detector(snapshot, search.own_case)
+        if not (judge and judge.is_reliable):
+            notes.append("The collection is too small to be sure that the query is like it.")
+    is_learned = classifier and familiar and (classifier.helps if learn is None else learn)
+    if learner and classifier and is_learned and not options.plain:
+        hits = search.rank(familiar, selection, learner.learned_space(classifier))
+    else:
+        hits = search.rank(familiar or parts, selection, search.usual_space(snapshot))
+    return Consultation(
+        familiar=bool(familiar),
+        suggestions=suggestions,
+        hits=replace(hits, queries=[part.view for part in parts]),
+        label=column,
+        notes=notes,
+        diagnoses=int(np.count_nonzero(classifier.linear.cases)) if classifier else 0,
+        collection=snapshot.layout.folder.name,
+        encoder=snapshot.recipe.encoder,
     )
-    suggestions = _suggest(learned, familiar, notes) if learned else []
-    if familiar and not learned:
-        notes.append("No diagnosis is suggested, as the cases have fewer than two.")
-    if familiar and not (detector and detector.is_reliable):
-        notes.append("The collection is too small to be sure that the query is like it.")
-    space = space_of(snapshot, plain=options.plain)
-    if learned and not options.plain and (learned.classifier.helps if learn is None else learn):
-        space = learned
-    hits = search.rank(familiar or parts, selection, space)
-    hits = replace(hits, queries=[part.view for part in parts])
-    name, encoder = snapshot.layout.folder.name, snapshot.recipe.encoder
-    return Consultation(bool(familiar), suggestions, hits, column, notes, name, encoder)
+
+
+def _knows(classifier: DiagnosisClassifier, part: QueryPart) -> bool:
+    limit = classifier.limit(part.samples, part.view.photo)
+    return bool(np.median(classifier.strangeness(part.vectors)) <= limit)
 
 
 def _suggest(
-    learned: LearnedSpace, parts: Sequence[QueryPart], notes: list[str]
+    classifier: DiagnosisClassifier, learner: Learner, parts: Sequence[QueryPart], notes: list[str]
 ) -> list[Suggestion]:
-    classifier, names = learned.classifier, learned.labels.names
-    if classifier.cases.max() < 2:
-        notes.append("No diagnosis is suggested, as none has two cases to check that on.")
-        return []
-    vectors = Space(learned.centre).project(np.concatenate([part.vectors for part in parts]))
-    evidence = tile_weights(parts) @ classifier.evidence(vectors)
-    odds = classifier.probabilities(evidence, sum(part.samples for part in parts))
+    """The suggestions, likeliest first. What limits them is added to `notes`."""
+    linear, names = classifier.linear, np.array(learner.labels.names, object)
+    evidence = linear.evidence(np.concatenate([part.vectors for part in parts]))
+    samples = sum(part.samples for part in parts)
+    odds = linear.probabilities(tile_weights(parts) @ evidence, samples)
+    suggested = classifier.suggested(odds, samples)
     found = [
-        Suggestion(names[at], round(float(odds[at]), 6), int(classifier.cases[at]))
+        Suggestion(names[at], round(float(odds[at]), 6), int(linear.cases[at]))
         for at in np.argsort(-odds, kind="stable")
-        if classifier.cases[at]
+        if suggested[at]
     ]
-    if found[0].cases <= _FEW_CASES:
+    hospital = learner.grouping and learner.grouping.column
+    if classifier.confounded.any():
+        notes.append(
+            Message(
+                "No probability is given for {}. Each comes from one {}, which shares no diagnosis "
+                "with another, and so cannot be told from its stain and scanner. {}",
+                *(some_names(names[classifier.confounded].tolist()), hospital),
+                "The query may still be one of them.",
+            )
+        )
+    if np.count_nonzero(linear.cases > 1) < 2:
+        notes.append("No diagnosis is suggested, as checking that needs two with two cases each.")
+    elif np.count_nonzero((linear.cases > 1) & ~classifier.confounded) < 2:
+        notes.append("That leaves too few diagnoses to choose from, so none is suggested.")
+    elif not classifier.has_skill:
+        tested = Message("at a held-out {}", hospital) if hospital else "on held-out cases"
+        advice = Message(" {} holds out only cases.", Option("group", NO_GROUP)) if hospital else ""
+        notes.append(
+            Message(
+                "No diagnosis is suggested, as suggestions are no better than chance {}.{}",
+                *(tested, advice),
+            )
+        )
+    if found and found[0].cases <= _FEW_CASES:
         notes.append(f"{found[0].label} is known from {found[0].cases} of the cases only.")
     return found

@@ -1,119 +1,59 @@
-"""`evaluate`: how often a collection's ranking puts the query's own diagnosis on top."""
+"""`evaluate`: how often a search, and a consult, find a query's diagnosis in other cases."""
 
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import replace
+from functools import partial
+from os import PathLike
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 
-from pathembed.errors import CollectionError, Message, UsageError
-from pathembed.retrieval.classifier import DiagnosisClassifier
+from pathembed.errors import CollectionError, Message, Option, UsageError
 from pathembed.retrieval.differentials import Differentials, read_differentials
+from pathembed.retrieval.evaluation_results import Evaluation, write_evaluations
 from pathembed.retrieval.held_out import (
     LabelledTiles,
-    SuggestionScorer,
-    SuggestionScores,
-    held_out_classifiers,
     labelled_images,
     labelled_tiles,
+    shared_numbers,
     whole_rankings,
 )
-from pathembed.retrieval.novelty import novelty_detector
+from pathembed.retrieval.learning import Learner
 from pathembed.retrieval.query_encoding import QueryEncoder
-from pathembed.retrieval.ranking import space_of
+from pathembed.retrieval.ranking import Space, space_of
 from pathembed.retrieval.search import SearchOptions
+from pathembed.retrieval.suggestion_scores import SuggestionScorer
+from pathembed.stats.folds import assign_folds
 from pathembed.stats.retrieval_metrics import Summary, case_means, query_scores, summarise
 from pathembed.store.collection import Collection
-from pathembed.store.columns import (
-    Columns,
-    cells_of_slides,
-    require_tiles,
-)
-from pathembed.store.groups import require_patients
+from pathembed.store.columns import Columns, require_tiles
+from pathembed.store.groups import Grouping, grouping_of, require_known_groups, require_patients
 from pathembed.store.integrity import skipping_damaged
-from pathembed.store.selection import select
+from pathembed.store.selection import Selection, select
 from pathembed.store.snapshot import Snapshot
 from pathembed.support.arrays import Floats, Integers, Mask, numbered
 from pathembed.support.files import as_path
-from pathembed.support.text import brief, some_names
-from pathembed.tables.cohort import LABEL, Classes, spelling
+from pathembed.support.text import some_names
+from pathembed.tables.cohort import LABEL, NO_GROUP, Classes, spelling
 from pathembed.tables.conditions import Where
-from pathembed.tables.reading import column_name
+from pathembed.tables.joining import AnyTable, read_any_table
+from pathembed.tables.reading import Table, column_name
 from pathembed.tissue.tile_classes import select_tiles
 
 log = logging.getLogger(__name__)
 
-
-_PLAIN_FIELDS = (
-    "collection",
-    "encoder",
-    "label",
-    "by",
-    "k",
-    "plain",
-    "expand",
-    "learn",
-    "familiar",
-)
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Evaluation:
-    """The result of `evaluate`.
-
-    `overall` and `magnifications` give every category the same weight, and `over_queries` every
-    query. `left_out` counts, by category, the queries for which no other case has a right answer.
-    `suggestions` scores what `consult` would suggest: for each `query`, and for each whole `slide`.
-    `familiar` is the share of a table's images that a consult would find like the collection.
-    """
-
-    collection: str
-    encoder: str
-    label: str
-    by: str
-    k: int
-    plain: bool
-    expand: bool
-    overall: Summary
-    over_queries: Summary
-    categories: dict[str, Summary]
-    magnifications: dict[str, Summary]
-    left_out: dict[str, int]
-    acc_by_case: Floats = field(repr=False)
-    contents: frozenset[tuple[str, str, str, str]] = field(repr=False)
-    learn: str | None = None
-    suggestions: dict[str, SuggestionScores] = field(default_factory=dict)
-    familiar: float | None = None
-
-    def to_json(self) -> dict[str, Any]:
-        plain = {name: value for name, value in vars(self).items() if name in _PLAIN_FIELDS}
-        return {
-            **plain,
-            **asdict(self.overall),
-            "over_queries": asdict(self.over_queries),
-            "categories": {name: asdict(summary) for name, summary in self.categories.items()},
-            "magnifications": {
-                name: asdict(summary) for name, summary in self.magnifications.items()
-            },
-            "left_out": self.left_out,
-            "suggestions": {unit: asdict(scores) for unit, scores in self.suggestions.items()},
-        }
-
-    def __repr__(self) -> str:
-        return brief(
-            self, "label", "by", "k", mean_acc=self.overall.mean_acc, mean_auc=self.overall.mean_auc
-        )
+_FOLDS = 10
 
 
 def evaluate(
     collection: Path | str,
     *,
     label: str | None = None,
-    queries: Path | str | None = None,
+    queries: "AnyTable | None" = None,
     by: Literal["tile", "case"] = "case",
     k: int = 10,
     differentials: Path | str | None = None,
@@ -121,169 +61,239 @@ def evaluate(
     expand: bool = False,
     learn: str | None = None,
     where: Where | None = (),
+    across: str | None = None,
+    group: str | None = None,
+    html: Path | str | None = None,
+    csv: Path | str | None = None,
     triton: str | None = None,
     device: str = "auto",
     repository: Path | str | None = None,
 ) -> Evaluation:
-    """Search with each labelled tile of `queries`, or of the collection itself, and score that.
+    """Score a search and a consult with each labelled tile of `queries`, or of the collection.
 
-    A query's own case is left out of its results. `label` is the column of the diagnoses.
-    `queries` is a collection, or a table of images or photos, which are encoded where `triton`,
-    `device` and `repository` say. `learn` ranks in a space fitted to that column, never with the
-    query's case. `where` narrows the collection.
+    `label` is the column of the diagnoses. `queries` is a collection, or a table or DataFrame of
+    images, which are encoded where `triton`, `device` and `repository` say. `learn` ranks in a
+    space fitted to that column. `where` narrows the collection. `html` and `csv` are written.
+
+    A query's own case is neither found nor learnt from, and nor is its own value of the column
+    `across`. For the collection's own tiles that is the hospital, unless `group` is "none".
     """
     if by not in ("tile", "case"):
         raise UsageError(Message("{by} takes tile or case, not {!r}.", by))
-    options = SearchOptions(k=k, by=by, where=where, plain=plain, expand=expand)
+    options = SearchOptions(
+        k=k, by=by, where=where, plain=plain, expand=expand, label=label, across=across, group=group
+    )
     options.require_one_ranking(learn)
     table, opened = read_differentials(differentials), Collection(collection)
-    learn, path = learn and column_name(learn), None if queries is None else as_path(queries)
+    source: Table | Collection | None = None
+    if isinstance(queries, PathLike | str) and not as_path(queries).is_file():
+        source = Collection(queries)
+        opened.recipe.require_same_model(source.recipe)
+    elif queries is not None:
+        source = read_any_table(queries, needs=["path"])
+    learn = column_name(learn) if learn else None
     with closing(
         QueryEncoder(opened, triton=triton, device=device, repository=repository)
     ) as encoder:
-        column, atlas, asked, learnt_classes, familiar = skipping_damaged(
-            opened, lambda snapshot: _load(snapshot, path, label, learn, options, encoder)
+        trial = partial(_Trial, source=source, learn=learn, options=options, encoder=encoder)
+        found = skipping_damaged(opened, lambda state: trial(state).run(str(collection), table))
+    write_evaluations([found], html=html, csv=csv)
+    return found
+
+
+class _Trial:
+    """The collection's labelled tiles (`atlas`) and the queries (`asked`), in one snapshot."""
+
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        source: Table | Collection | None,
+        learn: str | None,
+        options: SearchOptions,
+        encoder: QueryEncoder,
+    ) -> None:
+        require_tiles(snapshot)
+        self._snapshot, self._options, self._encoder = snapshot, options, encoder
+        self._source, columns = source, Columns(snapshot)
+        self._column = columns.label(options.label, learn) or columns.require(LABEL)
+        self._learner = Learner.of(snapshot, self._column, options.hospital_column)
+        self._learn = learn and columns.require(learn)
+        self._selection = select_tiles(snapshot, options.conditions)
+        self._grouping = self._held_out_grouping()
+        self._across = self._grouping.column if self._grouping else None
+        self._atlas, self._ids = labelled_tiles(self._selection, self._column, self._grouping)
+        if isinstance(source, Table):
+            self._asked = labelled_images(source, self._column, self._across, encoder)
+        elif source:
+            self._asked = skipping_damaged(source, self._tiles_of_another)
+        else:
+            require_patients(snapshot.slides[at] for at in np.unique(snapshot.owners(self._ids)))
+            self._asked = self._atlas
+
+    def _held_out_grouping(self) -> Grouping | None:
+        """Queries from elsewhere meet the whole collection, as in a consult, unless told not to."""
+        options, labelled = self._options, self._learner.labels.labelled_slides()
+        if self._source and not options.across:
+            return None
+        slides = [self._snapshot.slides[at] for at in labelled if self._selection.wanted[at]]
+        grouping = grouping_of(self._snapshot, slides, named := options.across or options.group)
+        if grouping and not named:
+            require_known_groups(grouping)
+        return grouping
+
+    def _tiles_of_another(self, snapshot: Snapshot) -> LabelledTiles:
+        require_tiles(snapshot)
+        grouping = grouping_of(snapshot, snapshot.slides, self._across or NO_GROUP)
+        column = Columns(snapshot).require(self._column)
+        return labelled_tiles(select(snapshot, ()), column, grouping)[0]
+
+    def run(self, name: str, differentials: Differentials) -> Evaluation:
+        atlas, asked, options, learner = self._atlas, self._asked, self._options, self._learner
+        classes = Classes([*atlas.labels, *asked.labels])
+        classes.warn_of_doubts(self._column)
+        differentials.check_against(names := classes.names)
+        stored, categories = classes.numbers(atlas.labels), classes.numbers(asked.labels)
+        answerable = _answerable(atlas, stored, asked, categories)
+        counts = np.bincount(categories[~answerable], minlength=len(names)).tolist()
+        left_out = {name: count for name, count in zip(names, counts, strict=True) if count}
+        self._check_design(left_out)
+        truths = np.where(answerable, learner.labels.classes.numbers(asked.labels), -1)
+        scorer = SuggestionScorer(asked, categories, truths, len(learner.labels.names))
+        related, scores, longest = _related(names, differentials), np.empty((len(asked), 4)), 0
+        for queries, learnt_from in self._folds(categories):
+            scorer.add(queries, learner.classifier(learnt_from, self._encoder))
+            for query, rows in self._rankings(queries[answerable[queries]], learnt_from):
+                category, found = categories[query], stored[rows]
+                top = np.isin(found[: options.k], related[category])
+                scores[query], longest = (
+                    query_scores(found == category, top),
+                    max(longest, len(rows)),
+                )
+        if longest <= options.k:
+            scores[:, 1:] = np.nan
+            cause = f"The top {options.k} holds every {options.by}, so only Mean-AUC is given"
+            other = Message(", or {by:tile}") if options.by == "case" else ""
+            log.warning(Message("{}. Try a smaller {k}{}.", cause, other))
+        has_choice = len(np.unique(stored)) > 1
+        return Evaluation(
+            collection=name,
+            encoder=self._snapshot.recipe.encoder,
+            label=self._column,
+            by=options.by,
+            k=options.k,
+            plain=options.plain,
+            expand=options.expand,
+            learn=self._learn,
+            across=self._across,
+            left_out=left_out,
+            suggestions=scorer.scores() if has_choice else {},
+            familiar=scorer.familiar_share() if has_choice and self._source else None,
+            contents=frozenset(
+                (role, *facts)
+                for role, tiles in (("atlas", atlas), ("query", asked))
+                for facts in zip(tiles.slide_ids, tiles.case_ids, tiles.labels, strict=True)
+            ),
+            **self._summaries(scores[answerable], categories[answerable], answerable, names),
         )
-    classes = Classes([*atlas.labels, *asked.labels])
-    classes.warn_of_doubts(column)
-    table.check_against(names := classes.names)
-    atlas_categories, categories = classes.numbers(atlas.labels), classes.numbers(asked.labels)
-    answerable = _answerable(atlas, atlas_categories, asked, categories)
-    counts = np.bincount(categories[~answerable], minlength=len(names)).tolist()
-    left_out = {name: count for name, count in zip(names, counts, strict=True) if count}
-    _check_design(opened, atlas, asked, left_out, by=by, k=k)
-    chosen = np.flatnonzero(answerable)
-    related = _related(names, table)
-    scores = np.empty((len(asked), 4))
-    suggestion_scorer, groups = SuggestionScorer(asked, categories), []
-    if len(np.unique(atlas_categories)) > 1:
-        groups = list(held_out_classifiers(atlas, atlas_categories, asked, categories, chosen))
-    for group in groups:
-        suggestion_scorer.add(*group)
-    rankings = whole_rankings(atlas, asked, chosen, by=by, expand=expand)
-    if learn:
-        ranked_classes = atlas_categories
-        if learnt_classes is not None:
-            ranked_classes = learnt_classes
-            groups = list(held_out_classifiers(atlas, ranked_classes, asked, categories, chosen))
-        if sum(len(queries) for queries, _ in groups) < len(chosen):
-            raise CollectionError(f"Learning needs two diagnoses in {learn}, and several cases.")
-        rankings = _learned_rankings(atlas, ranked_classes, asked, groups, by=by, expand=expand)
-    for query, ranked in rankings:
-        category, found = categories[query], atlas_categories[ranked]
-        scores[query] = query_scores(found == category, np.isin(found[:k], related[category]))
-    scores, categories = scores[chosen], categories[chosen]
-    cases = numbered(asked.case_ids[chosen])
-    scales = asked.magnifications[chosen]
 
-    def summary(rows: Any) -> Summary:
-        return summarise(scores[rows], categories[rows], cases[rows], k)
+    def _folds(self, categories: Integers) -> Iterator[tuple[Integers, Selection]]:
+        """The queries in groups, each with the part of the collection that may be learnt from."""
+        atlas, asked, snapshot = self._atlas, self._asked, self._snapshot
+        cases, own_cases = shared_numbers(atlas.case_ids, asked.case_ids)
+        groups, own_groups = shared_numbers(atlas.groups, asked.groups)
+        folds, owners = np.full(len(asked), -1), snapshot.owners(self._ids)
+        if (shared := np.isin(own_cases, cases) | np.isin(own_groups, groups)).any():
+            folds[shared] = assign_folds(own_groups[shared], categories[shared], _FOLDS)
+        for fold in np.unique(folds):
+            queries, wanted = np.flatnonzero(folds == fold), self._selection.wanted.copy()
+            held_out = np.isin(cases, own_cases[queries]) | np.isin(groups, own_groups[queries])
+            wanted[owners[held_out]] = False
+            yield queries, replace(self._selection, wanted=wanted)
 
-    return Evaluation(
-        collection=str(collection),
-        encoder=opened.recipe.encoder,
-        label=column,
-        by=by,
-        k=k,
-        plain=plain,
-        expand=expand,
-        overall=summary(slice(None)),
-        over_queries=summarise(scores, np.zeros_like(categories), cases, k),
-        categories={
-            names[category]: summary(categories == category) for category in np.unique(categories)
-        },
-        magnifications={
-            scale: summary(scales == scale)
-            for scale in sorted(
-                set(scales) - {""}, key=lambda text: (len(text.split(".")[0]), text)
+    def _rankings(
+        self, queries: Integers, learnt_from: Selection
+    ) -> Iterator[tuple[int, Integers]]:
+        if not len(queries):
+            return iter(())
+        atlas, asked, space = self._atlas, self._asked, self._space(learnt_from)
+        atlas = replace(atlas, vectors=space.project_stored(atlas.vectors, self._ids))
+        asked = replace(asked, vectors=space.project(asked.vectors))
+        options = self._options
+        return whole_rankings(atlas, asked, queries, by=options.by, expand=options.expand)
+
+    def _space(self, learnt_from: Selection) -> Space:
+        if self._options.plain:
+            return space_of(self._snapshot, plain=True)
+        if not self._learn:
+            return self._learner.usual_space(learnt_from)
+        learner = Learner.of(self._snapshot, self._learn, self._options.hospital_column)
+        if not (classifier := learner.classifier(learnt_from, self._encoder)):
+            raise CollectionError(
+                f"Learning needs two diagnoses in {self._learn}, and several cases."
             )
-        },
-        left_out=left_out,
-        learn=learn or None,
-        suggestions=suggestion_scorer.scores(),
-        familiar=familiar,
-        acc_by_case=case_means(scores[:, 1], cases),
-        contents=frozenset(
-            (role, *facts)
-            for role, tiles in (("atlas", atlas), ("query", asked))
-            for facts in zip(tiles.slide_ids, tiles.case_ids, tiles.labels, strict=True)
-        ),
-    )
+        return learner.learned_space(classifier)
 
+    def _summaries(
+        self, scores: Floats, categories: Integers, chosen: Mask, names: Sequence[str]
+    ) -> dict[str, Any]:
+        asked, k = self._asked, self._options.k
+        cases, groups = numbered(asked.case_ids[chosen]), numbered(asked.groups[chosen])
+        units, scales = groups if groups.any() else cases, asked.magnifications[chosen]
 
-class _Loaded(NamedTuple):
-    """The collection's tiles (`atlas`) and the queries (`asked`), labelled by `column`.
+        def summary(rows: Any, kinds: Integers = categories) -> Summary:
+            return summarise(scores[rows], kinds[rows], cases[rows], k, units[rows])
 
-    `learnt_classes` are the classes to learn from, if they come from another column than that.
-    """
+        in_order = sorted(set(scales) - {""}, key=lambda text: (len(text.split(".")[0]), text))
+        return {
+            "overall": summary(slice(None)),
+            "over_queries": summary(slice(None), np.zeros_like(categories)),
+            "categories": {names[at]: summary(categories == at) for at in np.unique(categories)},
+            "magnifications": {scale: summary(scales == scale) for scale in in_order},
+            "acc_by_case": case_means(scores[:, 1], cases),
+        }
 
-    column: str
-    atlas: LabelledTiles
-    asked: LabelledTiles
-    learnt_classes: Integers | None
-    familiar: float | None
-
-
-def _load(
-    snapshot: Snapshot,
-    queries: Path | None,
-    label: str | None,
-    learn: str | None,
-    options: SearchOptions,
-    encoder: QueryEncoder,
-) -> _Loaded:
-    require_tiles(snapshot)
-    columns, space = Columns(snapshot), space_of(snapshot, plain=options.plain)
-    column = columns.label(label, learn) or columns.require(LABEL)
-    atlas, owners = labelled_tiles(select_tiles(snapshot, options.conditions), column, space)
-    asked, learnt_classes, familiar = atlas, None, None
-    if learn and learn != column:
-        cells = cells_of_slides(snapshot, columns.require(learn))
-        learnt_classes = Classes(cells).numbers(cells)[owners]
-    if queries is None:
-        require_patients(snapshot.slides[at] for at in np.unique(owners))
-    elif queries.is_file():
-        asked, parts = labelled_images(queries, column, encoder, space)
-        if detector := novelty_detector(snapshot):
-            seen = (part for part in parts if not part.blank)
-            known = sum(detector.knows(part.vectors, photo=part.view.photo) for part in seen)
-            familiar = known / len(parts)
-    else:
-        other = Collection(queries)
-        snapshot.recipe.require_same_model(other.recipe)
-
-        def read(theirs: Snapshot) -> LabelledTiles:
-            require_tiles(theirs)
-            return labelled_tiles(select(theirs, ()), Columns(theirs).require(column), space)[0]
-
-        asked = skipping_damaged(other, read)
-    return _Loaded(column, atlas, asked, learnt_classes, familiar)
-
-
-def _learned_rankings(
-    atlas: LabelledTiles,
-    classes: Integers,
-    asked: LabelledTiles,
-    groups: Sequence[tuple[Integers, DiagnosisClassifier]],
-    *,
-    by: str,
-    expand: bool,
-) -> Iterator[tuple[int, Integers]]:
-    for queries, classifier in groups:
-        stored = replace(atlas, vectors=classifier.project(atlas.vectors, classes))
-        projected = replace(asked, vectors=classifier.project(asked.vectors))
-        yield from whole_rankings(stored, projected, queries, by=by, expand=expand)
+    def _check_design(self, left_out: dict[str, int]) -> None:
+        """Refuse an evaluation in which nothing can be scored."""
+        names, count = some_names(list(left_out)), sum(left_out.values())
+        unit, folder = self._across or "case", self._snapshot.layout.folder
+        if count < len(self._asked):
+            if count:
+                log.warning(
+                    "%d queries are not searched with, as no other %s has their category: %s.",
+                    *(count, unit, names),
+                )
+            return
+        advice: str = "A category needs two cases or more."
+        if self._across:
+            advice = Message(
+                "So a category cannot be told from its {}. Add cases from elsewhere, or accept "
+                "figures that may be far too high with {}.",
+                *(unit, Option("across" if self._options.across else "group", NO_GROUP)),
+            )
+        raise CollectionError(
+            Message(
+                "Nothing can be scored: no query's category ({}) is in a {} of {} other than its "
+                "own. {}",
+                *(names, unit, folder, advice),
+            )
+        )
 
 
 def _answerable(
-    atlas: LabelledTiles, atlas_categories: Integers, asked: LabelledTiles, categories: Integers
+    atlas: LabelledTiles, stored: Integers, asked: LabelledTiles, categories: Integers
 ) -> Mask:
-    """Whether another case has each query's category."""
-    cases = defaultdict(set)
-    for category, case_id in zip(atlas_categories.tolist(), atlas.case_ids, strict=True):
-        cases[category].add(case_id)
-    pairs = zip(categories.tolist(), asked.case_ids, strict=True)
-    return np.array([len(cases[category]) > (own in cases[category]) for category, own in pairs])
+    """Whether a case of another group has each query's category."""
+    holders = defaultdict(set)
+    for category, *holder in zip(stored.tolist(), atlas.case_ids, atlas.groups, strict=True):
+        holders[category].add(tuple(holder))
+    queries = list(zip(categories.tolist(), asked.case_ids, asked.groups, strict=True))
+    has_answer = {
+        (category, case_id, group): any(
+            case_id != their_case and group != theirs for their_case, theirs in holders[category]
+        )
+        for category, case_id, group in set(queries)
+    }
+    return np.array([has_answer[query] for query in queries])
 
 
 def _related(names: Sequence[str], table: Differentials) -> list[list[int]]:
@@ -293,36 +303,3 @@ def _related(names: Sequence[str], table: Differentials) -> list[list[int]]:
         [at, *(numbers[other] for other in table.pairs.get(name, ()) if other in numbers)]
         for name, at in numbers.items()
     ]
-
-
-def _check_design(
-    collection: Collection,
-    atlas: LabelledTiles,
-    asked: LabelledTiles,
-    left_out: dict[str, int],
-    *,
-    by: str,
-    k: int,
-) -> None:
-    """Refuse an evaluation in which nothing can be scored, and warn of one that says little."""
-    names, count = some_names(list(left_out)), sum(left_out.values())
-    if count == len(asked):
-        raise CollectionError(
-            f"Nothing can be scored: no query's category ({names}) is in a case of "
-            f"{collection.folder} other than its own. A category needs two cases or more."
-        )
-    if count:
-        log.warning(
-            "%d queries are left out, as no case but their own has their category: %s.",
-            count,
-            names,
-        )
-    cases = set(atlas.case_ids)
-    if by == "case" and len(cases) - cases.issuperset(asked.case_ids) <= k:
-        log.warning(
-            Message(
-                "With only {} cases, the top {} holds them all. Try {by:tile}, or a smaller {k}.",
-                len(cases),
-                k,
-            )
-        )

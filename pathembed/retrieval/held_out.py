@@ -1,55 +1,48 @@
-"""For `evaluate`: ranking labelled tiles and suggesting diagnoses, without a query's own case."""
+"""For `evaluate`: labelled queries, and their rankings without their own case or hospital."""
 
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
-from pathembed.errors import CollectionError, TableError
-from pathembed.retrieval.classifier import (
-    DiagnosisClassifier,
-    balanced_sample,
-    class_weights,
-    tiles_per_class,
-)
-from pathembed.retrieval.queries import MOST_STORED_TILES, QueryImage
-from pathembed.retrieval.query_encoding import QueryEncoder, QueryPart
-from pathembed.retrieval.ranking import EXPANSION_TILES, Space, expanded
-from pathembed.stats.folds import assign_folds
-from pathembed.store.columns import (
-    ID_COLUMNS,
-    cells_of_tiles,
-)
+from pathembed.errors import CollectionError, Message, TableError, UsageError
+from pathembed.retrieval.queries import QueryImage
+from pathembed.retrieval.query_encoding import QueryEncoder
+from pathembed.retrieval.ranking import EXPANSION_TILES, expanded
+from pathembed.store.columns import ID_COLUMNS, cells_of_tiles
+from pathembed.store.groups import Grouping
 from pathembed.store.selection import Selection
-from pathembed.support.arrays import Integers, Texts, Vectors, evenly, numbered
+from pathembed.support.arrays import Floats, Integers, Mask, Texts, Vectors, numbered, unit_rows
 from pathembed.support.text import some_names, warn_about
-from pathembed.tables.cells import as_label, number
-from pathembed.tables.cohort import label_column, patient_of
+from pathembed.tables.cells import as_label
+from pathembed.tables.cohort import HOSPITAL, hospital_of, label_column, patient_of, spelling
 from pathembed.tables.joining import path_in_table
-from pathembed.tables.reading import read_table
+from pathembed.tables.reading import Table
 
 log = logging.getLogger(__name__)
 
-
 _ROWS_AT_ONCE = 8192
 _SCORES_AT_ONCE = 8 << 20
-_FOLDS = 10
-_BINS = 10
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LabelledTiles:
-    """Projected vectors, listed by slide id and row, with what is known of each.
+    """Unit vectors, listed by slide id and row, with what is known of each.
 
     A photo that is cut into tiles is one entry, with several vectors. `counts` says how many.
+    `samples`, `photo` and `blank` are as in a query. An entry finds no other of its group: that is
+    its hospital if hospitals are held out, and else its case.
     """
 
     vectors: Vectors
     counts: Integers
+    samples: Floats
+    photo: Mask
+    blank: Mask
     slide_ids: Texts
     case_ids: Texts
+    groups: Texts
     labels: Texts
     magnifications: Texts
 
@@ -58,16 +51,15 @@ class LabelledTiles:
 
     def rows_of(self, entries: Integers) -> Integers:
         """The rows of `vectors` that belong to these entries."""
-        if len(self.vectors) == len(self):
-            return entries
-        ends = np.cumsum(self.counts)
-        return np.concatenate([np.arange(ends[at] - self.counts[at], ends[at]) for at in entries])
+        counts = self.counts[entries]
+        shifts = np.cumsum(self.counts)[entries] - np.cumsum(counts)
+        return np.asarray(np.arange(counts.sum()) + np.repeat(shifts, counts))
 
 
 def labelled_tiles(
-    selection: Selection, column: str, space: Space
+    selection: Selection, column: str, grouping: Grouping | None = None
 ) -> tuple[LabelledTiles, Integers]:
-    """The selected tiles that have a value in `column`, and the position of each one's slide."""
+    """The selected tiles that have a value in `column`, and their ids."""
     snapshot, ids = selection.snapshot, selection.ids()
     folder = snapshot.layout.folder
     if not len(ids):
@@ -89,72 +81,110 @@ def labelled_tiles(
     vectors, places = np.empty((len(ids), snapshot.recipe.dim), np.float32), np.argsort(order)
     for start in range(0, len(ids), _ROWS_AT_ONCE):
         part = slice(start, start + _ROWS_AT_ONCE)
-        vectors[places[part]] = space.project(snapshot.vectors(ids[part]))
+        vectors[places[part]] = unit_rows(snapshot.vectors(ids[part]))
     slides, cases, scales = (
         cells_of_tiles(snapshot, ids, name)[order] for name in (*ID_COLUMNS, "magnification")
     )
+    groups = cases
+    if grouping:
+        names = [spelling(grouping.names.get(slide.slide_id, "")) for slide in snapshot.slides]
+        groups = np.array(names, object)[snapshot.owners(ids)[order]]
     tiles = LabelledTiles(
-        vectors, np.ones(len(ids), np.int64), slides, cases, labels[order], scales
+        vectors=vectors,
+        counts=np.ones(len(ids), np.int64),
+        samples=np.ones(len(ids)),
+        photo=np.zeros(len(ids), bool),
+        blank=np.zeros(len(ids), bool),
+        slide_ids=slides,
+        case_ids=cases,
+        groups=groups,
+        labels=labels[order],
+        magnifications=scales,
     )
-    return tiles, snapshot.owners(ids)[order]
+    return tiles, ids[order]
 
 
 def labelled_images(
-    path: Path, column: str, encoder: QueryEncoder, space: Space
-) -> tuple[LabelledTiles, list[QueryPart]]:
+    table: Table, column: str, across: str | None, encoder: QueryEncoder
+) -> LabelledTiles:
     """The images of a table, each cropped and cut as a search would."""
-    table = read_table(path, needs=["path"])
     name = column if column in table.columns else label_column(table.columns)
     if name is None:
-        raise TableError(f"{path} needs a column named {column}, with each image's diagnosis.")
-    parts, facts, unlabelled = [], [], []
+        raise TableError(f"{table.path} needs a column {column}, with each image's diagnosis.")
+    images, facts, unlabelled = [], [], []
     for line, row in zip(table.lines, table.rows, strict=True):
+        path, place = row["path"], f"{table.path}, line {line}"
         if not (label := as_label(row[name])):
-            unlabelled.append(row["path"])
+            unlabelled.append(path)
             continue
-        written = as_label(row.get("objective", "")).rstrip("x×X ")
-        if written and not 0 < number(written) < np.inf:
-            raise TableError(f"{path}, line {line}: the objective {written!r} is not a number.")
-        image = QueryImage(
-            path_in_table(table, row["path"]), None, number(written) if written else None
-        )
-        parts.append(encoder.of_image(image))
-        facts.append((row["path"], patient_of(row["path"], row), label, written))
+        try:
+            image = QueryImage(path_in_table(table, path), None, as_label(row.get("objective", "")))
+        except UsageError as error:
+            raise TableError(
+                f"{place}: the objective {row['objective']!r} is no number."
+            ) from error
+        case_id = group = patient_of(path, row)
+        if across:
+            group = hospital_of(row, case_id) if across == HOSPITAL else row.get(across, "")
+            if not (group := spelling(as_label(group))):
+                raise TableError(Message("{} has no {}, which {across} needs.", place, across))
+        images.append(image)
+        facts.append((path, case_id, group, label, f"{image.power:g}" if image.power else ""))
     warn_about(f"images have no {name}, and are left out", unlabelled)
-    if not parts:
-        raise TableError(f"{path} lists no image with a {name}.")
-    if all(image == case for image, case, *_ in facts):
-        log.warning("%s has no case_id, so an image may find its own case.", path.name)
-    vectors = space.project(np.concatenate([part.vectors for part in parts]))
-    counts = np.array([len(part.vectors) for part in parts])
-    return LabelledTiles(vectors, counts, *np.array(facts, object).T), parts
+    if not images:
+        raise TableError(f"{table.path} lists no image with a {name}.")
+    if all(path == case_id for path, case_id, *_ in facts):
+        log.warning("%s has no case_id, so an image may find its own case.", table.path.name)
+    parts = list(map(encoder.of_image, images))
+    paths, cases, groups, labels, scales = np.array(facts, object).T
+    return LabelledTiles(
+        vectors=unit_rows(np.concatenate([part.vectors for part in parts])),
+        counts=np.array([len(part.vectors) for part in parts]),
+        samples=np.array([part.samples for part in parts], float),
+        photo=np.array([part.view.photo for part in parts]),
+        blank=np.array([part.blank for part in parts]),
+        slide_ids=paths,
+        case_ids=cases,
+        groups=groups,
+        labels=labels,
+        magnifications=scales,
+    )
+
+
+def shared_numbers(ours: Texts, theirs: Texts) -> list[Integers]:
+    """Both lists of names as numbers, with the same number for the same name."""
+    return np.split(numbered(np.concatenate([ours, theirs]).astype(str)), [len(ours)])
 
 
 def whole_rankings(
     atlas: LabelledTiles, asked: LabelledTiles, queries: Integers, *, by: str, expand: bool
 ) -> Iterator[tuple[int, Integers]]:
-    """For each of the `queries` among `asked`, the atlas's rows in other cases, best first.
+    """For each of the `queries` among `asked`, the rows of other cases and groups, best first.
 
-    By case, each case appears once, as its best row.
+    The vectors must have been projected. By case, each case appears once, as its best row.
     """
-    case_ids, cases = np.unique(atlas.case_ids, return_inverse=True)
-    numbers = {case_id: number for number, case_id in enumerate(case_ids)}
+    cases, own_cases = shared_numbers(atlas.case_ids, asked.case_ids)
+    groups, own_groups = shared_numbers(atlas.groups, asked.groups)
+
+    def of_others(query: int, rows: Integers) -> Integers:
+        return rows.compress(
+            (cases[rows] != own_cases[query]) & (groups[rows] != own_groups[query])
+        )
+
     rows_by_case = np.argsort(cases, kind="stable")
-    starts = np.searchsorted(cases[rows_by_case], np.arange(len(case_ids)))
+    starts = np.flatnonzero(np.diff(cases[rows_by_case], prepend=-1))
     step = max(1, _SCORES_AT_ONCE // len(atlas) // int(asked.counts.max()))
     for start in range(0, len(queries), step):
         block = queries[start : start + step]
         vectors, counts = asked.vectors[asked.rows_of(block)], asked.counts[block]
-        own = [numbers.get(case_id, -1) for case_id in asked.case_ids[block]]
         if expand:
-            for at, (case, scores) in enumerate(
-                zip(np.repeat(own, counts), vectors @ atlas.vectors.T, strict=True)
+            for at, (query, scores) in enumerate(
+                zip(np.repeat(block, counts).tolist(), vectors @ atlas.vectors.T, strict=True)
             ):
-                rows = _places(np.sort(_sort_keys(scores)))
-                nearest = rows[cases[rows] != case][:EXPANSION_TILES]
+                nearest = of_others(query, _places(np.sort(_sort_keys(scores))))[:EXPANSION_TILES]
                 vectors[at] = expanded(vectors[at], atlas.vectors[nearest])
         cosines = np.split(vectors @ atlas.vectors.T, np.cumsum(counts)[:-1])
-        for query, case, each in zip(block, own, cosines, strict=True):
+        for query, each in zip(block.tolist(), cosines, strict=True):
             keys = _sort_keys(each.max(axis=0))
             if by == "tile":
                 rows = _places(np.sort(keys))
@@ -162,7 +192,7 @@ def whole_rankings(
                 best = _places(np.minimum.reduceat(keys[rows_by_case], starts))
                 means = np.maximum.reduceat(each[:, rows_by_case], starts, axis=1).mean(axis=0)
                 rows = best[np.argsort(-means, kind="stable")]
-            yield int(query), rows[cases[rows] != case]
+            yield query, of_others(query, rows)
 
 
 def _sort_keys(scores: Vectors) -> Integers:
@@ -179,93 +209,3 @@ def _sort_keys(scores: Vectors) -> Integers:
 def _places(keys: Integers) -> Integers:
     """The positions that `_sort_keys` packed into its keys."""
     return keys & 0xFFFFFFFF
-
-
-def held_out_classifiers(
-    atlas: LabelledTiles,
-    classes: Integers,
-    asked: LabelledTiles,
-    truths: Integers,
-    queries: Integers,
-) -> Iterator[tuple[Integers, DiagnosisClassifier]]:
-    """The `queries` in groups, each with a classifier that has seen none of their cases."""
-    cases = numbered([*atlas.case_ids, *asked.case_ids])
-    stored, theirs = cases[: len(atlas)], cases[len(atlas) :][queries]
-    count, folds = max(classes.max(), truths.max()) + 1, np.zeros(len(queries), np.int64)
-    if (shared := np.isin(theirs, stored)).any():
-        folds[shared] = assign_folds(theirs[shared], truths[queries][shared], _FOLDS)
-    for fold in np.unique(folds):
-        rows = np.flatnonzero(~np.isin(stored, theirs[folds == fold]) & (classes >= 0))
-        if not len(rows):
-            continue
-        rows = rows[balanced_sample(classes[rows], tiles_per_class(len(np.unique(classes[rows]))))]
-        yield (
-            queries[folds == fold],
-            DiagnosisClassifier.fit(atlas.vectors[rows], classes[rows], stored[rows], count),
-        )
-
-
-@dataclass(frozen=True, kw_only=True)
-class SuggestionScores:
-    """How good the suggestions for some `queries` were. Every diagnosis weighs the same.
-
-    `top1` and `top3` are the shares whose diagnosis is suggested first, or among the first three.
-    `confidence` is the first suggestion's mean probability, and `calibration_error` the mean gap
-    between that and being right, in ten bins. `brier` is the squared error of all probabilities.
-    """
-
-    top1: float
-    top3: float
-    confidence: float
-    calibration_error: float
-    brier: float
-    queries: int
-
-    @classmethod
-    def of(cls, probabilities: Vectors, classes: Integers) -> "SuggestionScores":
-        weights, rows = class_weights(classes), np.arange(len(classes))
-        order = np.argsort(-probabilities, axis=1, kind="stable")
-        right, sure = order[:, 0] == classes, probabilities.max(axis=1)
-        bins = np.minimum((sure * _BINS).astype(int), _BINS - 1)
-        errors = np.square(probabilities).sum(axis=1) - 2 * probabilities[rows, classes] + 1
-        return cls(
-            top1=float(weights @ right),
-            top3=float(weights @ (order[:, :3] == classes[:, None]).any(axis=1)),
-            confidence=float(weights @ sure),
-            calibration_error=float(np.abs(np.bincount(bins, weights * (sure - right))).sum()),
-            brier=float(weights @ errors),
-            queries=len(classes),
-        )
-
-
-class SuggestionScorer:
-    """Gathers the probabilities of each query, and of each slide whose tiles have one diagnosis."""
-
-    def __init__(self, asked: LabelledTiles, truths: Integers) -> None:
-        self._asked, self._truths = asked, truths
-        self._found: dict[str, list[tuple[Vectors, Integers]]] = {"query": [], "slide": []}
-
-    def add(self, queries: Integers, classifier: DiagnosisClassifier) -> None:
-        asked, truths = self._asked, self._truths[queries]
-        each = classifier.evidence(asked.vectors[asked.rows_of(queries)])
-        evidence = _means(each, asked.counts[queries])
-        self._found["query"].append((classifier.probabilities(evidence), truths))
-        # The tiles of a slide are next to each other in `asked`.
-        names = asked.slide_ids[queries]
-        for rows in np.split(np.arange(len(names)), np.flatnonzero(names[1:] != names[:-1]) + 1):
-            if len(rows) > 1 and len(set(truths[rows])) == 1:
-                rows = rows[evenly(len(rows), MOST_STORED_TILES)]
-                odds = classifier.probabilities(evidence[rows].mean(axis=0), len(rows))
-                self._found["slide"].append((odds[None], truths[rows[:1]]))
-
-    def scores(self) -> dict[str, SuggestionScores]:
-        return {
-            unit: SuggestionScores.of(*map(np.concatenate, zip(*found, strict=True)))
-            for unit, found in self._found.items()
-            if found
-        }
-
-
-def _means(values: Vectors, counts: Integers) -> Vectors:
-    sums = np.add.reduceat(values, np.cumsum(counts) - counts)
-    return np.asarray(sums / counts[:, None], np.float32)

@@ -31,9 +31,10 @@ _TILE_PX = 256
 
 @dataclass(frozen=True, kw_only=True)
 class Hit:
-    """A tile, or the best tile of a slide or case. `x`, `y` and `size_px` are level-0 pixels.
+    """A tile, or the tile that made a slide or case match.
 
-    `metadata` holds the slide's columns, with the tile's own label, if any, under `label`.
+    `x`, `y` and `size_px` are level-0 pixels. `metadata` holds the slide's columns, with the tile's
+    own label, if any, under `label`.
     """
 
     rank: int
@@ -91,6 +92,7 @@ class QueryView:
     slide: StoredSlide | None = None
     tiles: tuple[Box, ...] = field(default=(), repr=False)
     photo: bool = False
+    objective: float | None = None
     doubt: str | None = None
 
 

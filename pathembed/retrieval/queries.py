@@ -5,7 +5,7 @@ import math
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -38,6 +38,7 @@ from pathembed.support.file_names import (
     strip_slide_extension,
 )
 from pathembed.support.files import as_path
+from pathembed.tables.cells import number
 
 log = logging.getLogger(__name__)
 
@@ -58,14 +59,14 @@ class QueryImage:
     """An image file, its bytes, a PIL image, or uint8 RGB pixels.
 
     `crop` is in pixels of the upright image. Without it, an eyepiece photo is cropped to the
-    square in its disc and any other image is used whole. `objective` (40 for 40×) gives the image
+    square in its disc and any other image is used whole. `objective` (40 or "40x") gives the image
     a scale, so that it is cut into tiles as large as the collection's. A slide file is cut as the
     collection's slides were, and its `crop` is in level-0 pixels.
     """
 
     source: ImageSource
     crop: Box | Sequence[float] | None = None
-    objective: float | None = None
+    objective: float | str | None = None
     name: str | None = None
 
     @property
@@ -73,10 +74,19 @@ class QueryImage:
         is_path = isinstance(self.source, Path | str)
         return self.name or (Path(str(self.source)).name if is_path else "Query image")
 
+    @property
+    def power(self) -> float | None:
+        """The `objective` as a number."""
+        written = "" if self.objective is None else str(self.objective).strip("xX× ")
+        return number(written) if written else None
+
     def __post_init__(self) -> None:
-        if self.objective is not None and not 0 < self.objective < math.inf:
+        if self.power is not None and not 0 < self.power < math.inf:
             raise UsageError(
-                Message("{objective} must be a number above 0, not {}.", self.objective)
+                Message(
+                    "{objective} must be a number above 0, such as 40 or 40x, not {!r}.",
+                    self.objective,
+                )
             )
 
 
@@ -133,19 +143,17 @@ def cut_image(image: QueryImage, fields_um: Sequence[float]) -> tuple[QueryView,
         box = disc.square(width, height)
         log.info("%s is an eyepiece photo: searching the %d px square in it.", name, box.width)
     crop = pixels[box.within(whole)]
-    boxes = _tiles_at_scale(image, box, whole, disc, fields_um) if image.objective else []
+    boxes = _tiles_at_scale(image, box, whole, disc, fields_um) if image.power else []
     tiles = [pixels[tile.within(whole)] for tile in boxes] or [crop]
-    view = QueryView(
-        name, box, shrunk(crop, VIEW_PX), tiles=tuple(boxes or [box]), photo=bool(disc)
-    )
-    return view, tiles
+    view = QueryView(name, box, shrunk(crop, VIEW_PX), tiles=tuple(boxes or [box]))
+    return replace(view, photo=bool(disc), objective=image.power), tiles
 
 
 def _tiles_at_scale(
     image: QueryImage, box: Box, whole: Box, disc: Disc | None, fields_um: Sequence[float]
 ) -> list[Box]:
     """Squares in `box` that show as much tissue as the collection's tiles, by the objective."""
-    assert image.objective
+    assert image.power
     if disc:
         um_at_1x = _EYEPIECE_FIELD_UM / (2 * disc.radius)
     else:
@@ -154,7 +162,7 @@ def _tiles_at_scale(
         fits_the_field = _EYEPIECE_FIELD_UM / math.hypot(whole.width, whole.height)
         um_at_1x = min(MPP_AT_1X, fits_the_field)
     shorter = min(box.width, box.height)
-    wanted = (um * image.objective / um_at_1x for um in fields_um)
+    wanted = (um * image.power / um_at_1x for um in fields_um)
     sides = [min(max(1, round(px)), shorter) for px in wanted if px <= shorter * (1 + _SLIVER)]
     boxes = [tile for side in sides for tile in covering(box, side, MOST_IMAGE_TILES // len(sides))]
     if not boxes:
@@ -268,7 +276,7 @@ def cut_slide(
     slide: Slide, image: QueryImage, tiling: Tiling, input_px: int
 ) -> tuple[QueryView, list[Pixels]]:
     """An even sample of a slide file's tiles, as a search takes of a stored slide. May be empty."""
-    if image.objective:
+    if image.power:
         raise UsageError(f"{image.title} is a slide, and has its own scale. Give no objective.")
     box = slide.bounds if image.crop is None else Box.of(image.crop).overlap(slide.bounds)
     if box is None:

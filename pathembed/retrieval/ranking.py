@@ -11,11 +11,12 @@ import numpy as np
 from pathembed.retrieval.hits import By
 from pathembed.store.cache import Arrays
 from pathembed.store.snapshot import Snapshot
-from pathembed.support.arrays import Integers, Mask, Vectors, row_lengths, unit_rows
+from pathembed.support.arrays import Integers, Mask, Vectors, evenly, row_lengths, unit_rows
 
 EXPANSION_TILES = 20
 _EXPANSION_POWER = 3
 _SAMPLED_RUNS, _RUN_TILES = 256, 32
+_FEWEST_RIVALS, _MOST_RIVALS = 3, 1000
 _NOWHERE = np.iinfo(np.int64).max
 
 
@@ -27,6 +28,10 @@ class Space:
 
     def project(self, features: Vectors) -> Vectors:
         return unit_rows(unit_rows(features) - self.centre)
+
+    def project_stored(self, features: Vectors, ids: Integers) -> Vectors:
+        """As `project`, for the collection's own tiles, of which more may be known."""
+        return self.project(features)
 
     def cosines(self, features: Vectors, queries: Vectors, ids: Integers) -> Vectors:
         """Stored tiles' cosines to projected queries. To spare a copy, `features` is changed."""
@@ -129,6 +134,18 @@ class Ranking:
         leading = np.flatnonzero((scores >= self.cutoff()) & (scores > -np.inf))
         best = leading[np.argsort(-scores[leading], kind="stable")[: self.k]]
         return self.snapshot.ids_at(self._places[best]), scores[best]
+
+    def telling_queries(self, groups: Integers) -> Integers:
+        """For each of the best `groups`, the query by which it most outdoes the other groups.
+
+        Its highest cosine would not do: that is mostly of fat or glass, which every case has.
+        """
+        seen = np.flatnonzero(self.scores() > -np.inf)
+        rivals = np.setdiff1d(seen, groups)
+        rivals = rivals if len(rivals) >= _FEWEST_RIVALS else seen
+        usual = np.quantile(self._nearest[rivals[evenly(len(rivals), _MOST_RIVALS)]], 0.75, axis=0)
+        leads = self._nearest[groups] - (usual if len(seen) >= _FEWEST_RIVALS else 0)
+        return np.asarray((leads * self.weights).argmax(axis=1))
 
     def _keep_best_tiles(self, places: Integers, scores: Vectors) -> None:
         hopeful = scores >= self.cutoff()

@@ -20,7 +20,13 @@ from pathembed.support.files import as_path
 from pathembed.support.reports import render, write_page
 from pathembed.support.text import brief, warn_about
 from pathembed.tables.cohort import Classes, label_column
-from pathembed.tables.frames import frame_with_metadata, numeric_columns
+from pathembed.tables.frames import (
+    Rows,
+    Tabular,
+    frame_with_metadata,
+    numeric_columns,
+    rows_of_records,
+)
 from pathembed.tables.writing import write_csv
 
 if TYPE_CHECKING:
@@ -29,7 +35,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _MOST_IN_A_NOTEBOOK = 24
-_MOST_IN_A_REPORT = 10
 _HIT_COLUMNS = (
     "rank",
     "score",
@@ -58,11 +63,24 @@ class Results:
     """All of the collection's slides, which decide whether a column is numeric."""
     learned: str | None = None
     """The column whose diagnoses the ranking was fitted to."""
+    corrected: bool = False
+    """Whether what hospitals add to the vectors was taken out for the ranking."""
+    filters: Sequence[str] = ()
+    """The conditions that the hits had to meet."""
 
     @property
     def familiar(self) -> bool:
         """False if every image of the query shows no tissue, or is unlike the collection."""
         return not all(view.doubt for view in self.queries)
+
+    @property
+    def ranking(self) -> str | None:
+        """A sentence on how the hits were ranked, if that was not by likeness alone."""
+        if self.learned:
+            return f"The hits are ranked by likeness, and by what was learnt from {self.learned}."
+        if self.corrected:
+            return "The hits are ranked by likeness, without what hospitals add to it."
+        return None
 
     def __len__(self) -> int:
         return len(self.hits)
@@ -90,6 +108,7 @@ class Results:
     def to_frame(self) -> "pd.DataFrame":
         """A row for each hit, with its slide's metadata."""
         own = {name: [getattr(hit, name) for hit in self] for name in _HIT_COLUMNS}
+        own |= {name: [text] * len(self) for name, text in self.refusal().items()}
         metadata = [hit.metadata for hit in self]
         numeric = numeric_columns([*metadata, *(slide.metadata for slide in self.searched)])
         return frame_with_metadata(own, metadata, numeric)
@@ -99,6 +118,11 @@ class Results:
         return [
             hit.to_json() | ({"caveat": self.caveat} if self.caveat else {}) for hit in self.hits
         ]
+
+    def refusal(self) -> dict[str, str]:
+        """A column for tables of hits, which says why they mean little. Empty if they do not."""
+        doubts = " ".join(str(view.doubt) for view in self.queries)
+        return {} if self.familiar else {"refused": f"{doubts} Its hits mean little."}
 
     def diagnosis_column(self, label: str | None = None) -> str | None:
         """`label`, or else the first of `diagnosis`, `label` and `category` that a hit has."""
@@ -114,13 +138,13 @@ class Results:
         return dict(Counter(names[number] for number in classes.numbers(cells)).most_common())
 
 
-@dataclass(frozen=True)
-class Consultation:
-    """The `hits` of a query, and its likely diagnoses, the likeliest first.
+@dataclass(frozen=True, kw_only=True)
+class Consultation(Tabular):
+    """The `hits` of a query, and the diagnoses that are suggested for it, the likeliest first.
 
-    The probabilities take all diagnoses of the column `label` to be equally common, and the true
-    one to be among them. There are none if the query is not `familiar`. `notes` say why not, and
-    what else limits the answer.
+    The `suggestions` hold the true one about nine times in ten, if it is among the `diagnoses` that
+    were learnt from the column `label`. There are none if the query is not `familiar`, or if the
+    collection cannot back any. `notes` say why not, and what else limits the answer.
     """
 
     familiar: bool
@@ -128,16 +152,37 @@ class Consultation:
     hits: Results
     label: str | None
     notes: Sequence[str]
+    diagnoses: int
     collection: str
     encoder: str
+    warnings: Sequence[str] = ()
+    """What was logged about the query and its filters."""
+
+    @property
+    def premise(self) -> str | None:
+        """What the probabilities rest on, in words."""
+        if not self.suggestions:
+            return None
+        return (
+            f"If the true diagnosis is among the {self.diagnoses} that were learnt, it is listed "
+            "here about nine times in ten. The probabilities take them to be equally common."
+            + (" The filters narrow only the hits." if self.hits.filters else "")
+        )
+
+    def table(self) -> Rows:
+        """A row for each suggestion. `hits.to_frame()` has the hits."""
+        return rows_of_records(self.suggestions, Suggestion)
 
     def to_json(self) -> dict[str, Any]:
         return {
             "familiar": self.familiar,
             "label": self.label,
             "suggestions": list(map(asdict, self.suggestions)),
+            "premise": self.premise,
             "notes": list(self.notes),
+            "warnings": list(self.warnings),
             "learned": self.hits.learned is not None,
+            "ranking": self.hits.ranking,
             "hits": self.hits.to_json(),
         }
 
@@ -163,9 +208,8 @@ def write_gallery(
 
 
 def write_consultation(consultation: Consultation, path: Path | str) -> None:
-    """A report of one page: the query, the likeliest diagnoses and the first hits."""
-    hits = consultation.hits[:_MOST_IN_A_REPORT]
-    contents = _gallery(hits, consultation.label, consultation)
+    """A report to print: the query, the suggested diagnoses, the notes and the hits."""
+    contents = _gallery(consultation.hits, consultation.label, consultation)
     write_page(as_path(path), __package__, "consultation.html", today=date.today(), **contents)
 
 
@@ -200,17 +244,21 @@ def _gallery(
         "diagnoses": results.diagnoses(label),
         "truth": truth,
         "consultation": consultation,
-        "learned": results.learned,
+        "ranking": results.ranking,
+        "filters": results.filters,
         "caveat": results.caveat,
     }
 
 
 def write_hits_csv(results: Results, path: Path | str) -> None:
-    """A row for each hit, with its slide's metadata and path."""
-    own = [*_HIT_COLUMNS, "path"]
+    """A row for each hit, with its metadata and path. A refused query's begin with `refused`."""
+    own = [*(refusal := results.refusal()), *_HIT_COLUMNS, "path"]
     theirs = list(dict.fromkeys(name for hit in results for name in hit.metadata))
     header = [*own, *(f"metadata_{name}" if name in own else name for name in theirs)]
-    rows = ([*map(hit.to_json().get, own), *map(hit.metadata.get, theirs)] for hit in results)
+    rows = (
+        [*map((hit.to_json() | refusal).get, own), *map(hit.metadata.get, theirs)]
+        for hit in results
+    )
     write_csv(as_path(path), header, rows)
 
 

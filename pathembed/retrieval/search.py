@@ -1,7 +1,7 @@
 """`search`: the stored tiles, slides or cases that look most like a query."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import get_args
@@ -10,16 +10,19 @@ import numpy as np
 
 from pathembed.errors import CollectionError, Message, UsageError
 from pathembed.retrieval.hits import By, Hit, QueryView
-from pathembed.retrieval.learned_space import LearnedSpace, learned_space
-from pathembed.retrieval.novelty import NoveltyDetector, novelty_detector
+from pathembed.retrieval.hospitals import CorrectedSpace
+from pathembed.retrieval.learning import LearnedSpace, Learner
+from pathembed.retrieval.novelty import novelty_detector
 from pathembed.retrieval.queries import Query, QueryImage, split_queries
 from pathembed.retrieval.query_encoding import QueryEncoder, QueryPart
 from pathembed.retrieval.ranking import EXPANSION_TILES, Ranking, Space, expanded, space_of
 from pathembed.retrieval.results import Results
-from pathembed.retrieval.shortlist import score_candidates
+from pathembed.retrieval.shortlist import best_tiles, score_candidates
+from pathembed.retrieval.variations import variations_of
 from pathembed.slides.geometry import Box
 from pathembed.store.collection import Collection
 from pathembed.store.columns import Columns, require_tiles
+from pathembed.store.groups import Grouping, grouping_of
 from pathembed.store.index.lookup import Index
 from pathembed.store.selection import Selection
 from pathembed.store.snapshot import Snapshot
@@ -44,8 +47,8 @@ class SearchOptions:
     """Let `slide` find its own case."""
     crop: Box | Sequence[float] | None = None
     """The part of each image to use, as (x, y, width, height)."""
-    objective: float | None = None
-    """Gives photos their scale: 40 for 40×."""
+    objective: float | str | None = None
+    """Gives photos their scale: 40, or "40x"."""
     slide_mpp: float | None = None
     """The µm/px of a slide file that states none."""
     rotations: bool = False
@@ -57,6 +60,12 @@ class SearchOptions:
     """A filter such as `"age>=40"`, a list of those, or `{"site": ["lip", "palate"]}`."""
     tissue: str | Sequence[str] = ()
     """Keep to the tiles of these classes of `map_tissue`."""
+    across: str | None = None
+    """A column such as the hospital. Hits come only from other values of it than `slide` has."""
+    label: str | None = None
+    """The column of the diagnoses, if it is not `diagnosis`, `label` or `category`."""
+    group: str | None = None
+    """The column of the hospital, or "none". By default it is `across`, or found as for a study."""
     plain: bool = False
     """Rank by raw cosine."""
     expand: bool = False
@@ -77,6 +86,10 @@ class SearchOptions:
     @property
     def box(self) -> Box | None:
         return None if self.region is None else Box.of(self.region)
+
+    @property
+    def hospital_column(self) -> str | None:
+        return self.group or self.across
 
     @cached_property
     def conditions(self) -> list[Condition]:
@@ -99,8 +112,8 @@ class Search:
         images: Query | Iterable[Query] | None,
         options: SearchOptions,
     ) -> None:
-        self.options = options
-        self._collection, self._index, self._encoder = collection, index, encoder
+        self.options, self.encoder = options, encoder
+        self._collection, self._index = collection, index
         sources, self._vectors = split_queries(
             () if images is None else images, collection.recipe.dim
         )
@@ -110,6 +123,14 @@ class Search:
             )
         if bool(len(sources) + len(self._vectors)) == (options.slide is not None):
             raise UsageError(Message("Search with either images (or vectors) or {slide}."))
+        if options.across and options.slide is None:
+            raise UsageError(
+                Message(
+                    "{across} needs a stored {slide}, as an image has no {}. Leave its own out "
+                    "with {where}, such as {}!=NAME.",
+                    *(options.across, options.across),
+                )
+            )
         self._images = [
             source
             if isinstance(source, QueryImage)
@@ -120,20 +141,31 @@ class Search:
     def run(self, snapshot: Snapshot, learn: str | None = None) -> Results:
         """`learn` is a column whose diagnoses the ranking is fitted to."""
         self.options.require_one_ranking(learn)
-        selection, parts = self.select(snapshot, self.options.conditions), self.parts()
+        selection = self.findable(snapshot)
+        if self.options.label:
+            Columns(snapshot).require(self.options.label)
         # Vectors and stored tiles are not checked for novelty, so that their searches stay quick.
-        is_checked = any(part.from_pixels and not part.blank for part in parts)
-        detector = novelty_detector(snapshot) if is_checked else None
-        parts = [self.judge(part, detector if part.from_pixels else None) for part in parts]
+        parts = self.judge(
+            self.parts(), lambda part: not part.from_pixels or self.is_like_any_tile(snapshot, part)
+        )
         for part in parts:
             if part.view.doubt:
                 log.warning("%s Its hits mean little.", part.view.doubt)
         if not learn:
-            return self.rank(parts, selection, space_of(snapshot, plain=self.options.plain))
+            return self.rank(parts, selection, self.usual_space(snapshot))
         column = Columns(snapshot).require(learn)
-        if not (space := learned_space(self.select(snapshot, ()), column, space_of(snapshot))):
+        learner = Learner.of(snapshot, column, self.options.hospital_column)
+        if not (classifier := learner.classifier(self.select(snapshot, ()), self.encoder)):
             raise CollectionError(f"Learning needs two diagnoses, and {column} has fewer.")
-        return self.rank(parts, selection, space)
+        return self.rank(parts, selection, learner.learned_space(classifier))
+
+    def usual_space(self, snapshot: Snapshot) -> Space:
+        """The centred space, without what hospitals add to it where that is known to help."""
+        options, group = self.options, self.options.hospital_column
+        is_corrected = not options.plain and _grouping(snapshot, group)
+        if not (is_corrected and (column := Columns(snapshot).label(options.label))):
+            return space_of(snapshot, plain=options.plain)
+        return Learner.of(snapshot, column, group).usual_space(select_tiles(snapshot, ()))
 
     @cached_property
     def own_case(self) -> str | None:
@@ -146,39 +178,70 @@ class Search:
         require_tiles(snapshot)
         return select_tiles(snapshot, conditions).without_case(self.own_case)
 
+    def findable(self, snapshot: Snapshot) -> Selection:
+        """The tiles that may be hits."""
+        selection, across = self.select(snapshot, self.options.conditions), self.options.across
+        if not (across and (grouping := _grouping(snapshot, across))):
+            return selection
+        (slide,) = self._collection.slides(str(self.options.slide))
+        if not (own := grouping.names.get(slide.slide_id)):
+            raise UsageError(Message("{} has no {}, which {across} needs.", slide.slide_id, across))
+        names = (grouping.names[stored.slide_id] for stored in snapshot.slides)
+        elsewhere = np.fromiter((name not in (own, "") for name in names), bool)
+        return replace(selection, wanted=selection.wanted & elsewhere)
+
     def parts(self) -> list[QueryPart]:
         if self.options.slide is None:
             return self._given_parts
         (slide,) = self._collection.slides(self.options.slide)
-        return [self._encoder.of_stored(slide, self.options.box)]
+        return [self.encoder.of_stored(slide, self.options.box)]
 
     @cached_property
     def _given_parts(self) -> list[QueryPart]:
         """The query's images and vectors. They are encoded once, even if the search restarts."""
         rotations, slide_mpp = self.options.rotations, self.options.slide_mpp
-        encode = partial(self._encoder.of_image, rotations=rotations, slide_mpp=slide_mpp)
+        encode = partial(self.encoder.of_image, rotations=rotations, slide_mpp=slide_mpp)
         count, view = len(self._vectors), QueryView("Vector", None)
         vectors = [QueryPart(view, self._vectors, count)] if count else []
         return [*vectors, *map(encode, self._images)]
 
-    def judge(self, part: QueryPart, detector: NoveltyDetector | None) -> QueryPart:
-        """The part, with a `doubt` if it shows no tissue or is unlike the collection."""
-        view, doubt = part.view, None
-        name = f"That part of {view.name}" if view.slide and view.box else view.name
-        if part.blank:
-            doubt = f"{name} shows no tissue."
-        elif detector and not detector.knows(part.vectors, photo=view.photo):
-            doubt = f"{name} is unlike anything in {self._collection.folder.name}."
-        return replace(part, view=replace(view, doubt=doubt))
+    def is_like_any_tile(self, snapshot: Snapshot, part: QueryPart) -> bool:
+        def passes(variations: Vectors | None) -> bool:
+            detector = novelty_detector(snapshot, self.own_case, variations)
+            return not detector or detector.knows(part.vectors, photo=part.view.photo)
+
+        # The variations take a few seconds to make, and most queries pass without them.
+        return passes(None) or passes(variations_of(snapshot, self.encoder))
+
+    def judge(
+        self,
+        parts: Sequence[QueryPart],
+        knows: Callable[[QueryPart], bool],
+        among: str = "anything in",
+    ) -> list[QueryPart]:
+        """The parts, with a `doubt` on those that show no tissue or are not known."""
+
+        def doubt(part: QueryPart) -> str | None:
+            view = part.view
+            name = f"That part of {view.name}" if view.slide and view.box else view.name
+            if part.blank:
+                return f"{name} shows no tissue."
+            if knows(part):
+                return None
+            return f"{name} is unlike {among} {self._collection.folder.name}."
+
+        return [replace(part, view=replace(part.view, doubt=doubt(part))) for part in parts]
 
     def rank(self, parts: Sequence[QueryPart], selection: Selection, space: Space) -> Results:
         snapshot, options, views = selection.snapshot, self.options, [part.view for part in parts]
+        filters = [*map(str, options.conditions)]
+        filters += [f"{options.across} other than the query's"] if options.across else []
         if not selection.wanted.any():
             if all(slide.case_id == self.own_case for slide in snapshot.slides if slide.tiles):
                 log.warning(
                     Message("There is no other case. {include_own_case} searches this one.")
                 )
-            return Results([], views, options.by)
+            return Results([], views, options.by, filters=filters)
         queries = space.project(np.concatenate([part.vectors for part in parts]))
         caveats: list[str | None] = []
         if options.expand:
@@ -191,11 +254,14 @@ class Search:
         if snapshot.left_out:
             damaged = some_names(snapshot.left_out)
             caveats.insert(0, f"Not searched, as their features are damaged or missing: {damaged}.")
-        best = zip(*(column.tolist() for column in ranking.best()), strict=True)
+        best = zip(*(column.tolist() for column in best_tiles(ranking, selection)), strict=True)
         hits = [Hit.of(snapshot, rank, tile, score) for rank, (tile, score) in enumerate(best, 1)]
         learned = space.labels.column if isinstance(space, LearnedSpace) else None
         caveat = next(filter(None, caveats), None)
-        return Results(hits, views, options.by, caveat, snapshot.slides, learned)
+        corrected = isinstance(space, CorrectedSpace)
+        return Results(
+            hits, views, options.by, caveat, snapshot.slides, learned, corrected, filters
+        )
 
     def _expand(
         self, query: Vectors, space: Space, selection: Selection
@@ -204,6 +270,12 @@ class Search:
         caveat = score_candidates(ranking, selection, self._index, exact=self.options.exact)
         nearest = selection.snapshot.vectors(np.sort(ranking.best()[0]))
         return expanded(query, space.project(nearest)), caveat
+
+
+def _grouping(snapshot: Snapshot, column: str | None) -> Grouping | None:
+    return snapshot.cached(
+        ("grouping", column), partial(grouping_of, snapshot, snapshot.slides, column)
+    )
 
 
 def tile_weights(parts: Sequence[QueryPart]) -> Vectors:

@@ -39,8 +39,7 @@ def score_candidates(
             ranking.snapshot, search.likeliest_groups if averages else search.score_nearest
         )
     to_scan = selection.wanted if to_scan is None else to_scan
-    for ids in ranking.snapshot.blocks(to_scan, max(1, _FLOATS_AT_ONCE // search.dim)):
-        search.score(ids, ranking)
+    search.scan(to_scan)
     if search.gave_up:
         return Message(
             "Thousands of tiles are almost as close as these, so a closer one may be missing. "
@@ -62,6 +61,20 @@ def score_candidates(
     )
 
 
+def best_tiles(ranking: Ranking, selection: Selection) -> tuple[Integers, Vectors]:
+    """The ids and scores of the hits. A slide or case stands by the tile that made its match."""
+    snapshot, (ids, scores) = ranking.snapshot, ranking.best()
+    if ranking.by == "tile" or len(ranking.queries) == 1 or not len(ids):
+        return ids, scores
+    groups = ranking.groups[snapshot.owners(ids)]
+    telling = ranking.queries[ranking.telling_queries(groups)]
+    for at, (group, query) in enumerate(zip(groups, telling, strict=True)):
+        nearest = Ranking(ranking.space, query[None], snapshot, "tile", 1)
+        _Shortlister(nearest, selection).scan(selection.wanted & (ranking.groups == group))
+        ids[at] = nearest.best()[0][0]
+    return ids, scores
+
+
 class _Shortlister:
     def __init__(self, ranking: Ranking, selection: Selection) -> None:
         self._ranking, self._selection = ranking, selection
@@ -77,6 +90,10 @@ class _Shortlister:
         """Those of the rising `ids` that are selected, with their scores."""
         ids = self._selection.narrow(ids)
         return ids, ranking.add(ids, self._snapshot.vectors(ids))
+
+    def scan(self, slides: Mask) -> None:
+        for ids in self._snapshot.blocks(slides, max(1, _FLOATS_AT_ONCE // self.dim)):
+            self.score(ids, self._ranking)
 
     def costs(self, slides: Mask) -> Integers:
         """What it costs to scan each slide, in floats. Patches share a file, so open none."""

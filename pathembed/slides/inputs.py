@@ -27,13 +27,16 @@ class Inputs:
 
 
 def resolve_inputs(
-    inputs: Sequence[Path], metadata: "AnyTable | None" = None, *, as_slides: bool = False
+    inputs: Sequence[Path | Table], metadata: "AnyTable | None" = None, *, as_slides: bool = False
 ) -> Inputs:
     """Find every source once, with a unique id, and join the `metadata` table to them."""
-    tables = [path for path in inputs if path.suffix.lower() in (*TABLE_SUFFIXES, ".xls")]
-    parts = [_inputs_in_table(read_table(path, needs=["path"]), as_slides) for path in tables]
+    paths = [path for path in inputs if isinstance(path, Path)]
+    files = [path for path in paths if path.suffix.lower() in (*TABLE_SUFFIXES, ".xls")]
+    tables = [read_table(path, needs=["path"]) for path in files]
+    tables += [table for table in inputs if isinstance(table, Table)]
+    parts = [_inputs_in_table(table, as_slides) for table in tables]
     listed = {source.path for part in parts for source in part.sources}
-    found = discover([path for path in inputs if path not in tables], as_slides=as_slides)
+    found = discover([path for path in paths if path not in files], as_slides=as_slides)
     unlisted = [source for source in found.sources if source.path not in listed]
     parts.append(Inputs(unlisted, found.unreadable))
     sources = [source for part in parts for source in part.sources]

@@ -129,6 +129,14 @@ def mean_over_classes(values: ArrayLike, classes: ArrayLike, units: ArrayLike) -
     return mean_of_known(ratio(weights @ sums, weights @ counts), axis=1)
 
 
+def ratio_of_sums(above: ArrayLike, below: ArrayLike, units: ArrayLike) -> Floats:
+    """Replicates of the sum of `above` over that of `below`."""
+    unit_of = numbered(units)
+    unit_of = _blocks(unit_of.max() + 1)[unit_of]
+    weights = leave_one_out(unit_of.max() + 1)
+    return ratio(weights @ np.bincount(unit_of, above), weights @ np.bincount(unit_of, below))
+
+
 def standard_error(replicates: Floats) -> float:
     others = replicates[1:][~np.isnan(replicates[1:])]
     return float(np.sqrt((len(others) - 1) * others.var())) if len(others) else 0.0

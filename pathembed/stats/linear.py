@@ -38,16 +38,25 @@ def fit_linear(
     count: int,
     weights: Floats,
     shrinkage: float = LEAST_SHRINKAGE,
+    *,
+    means: Vectors | None = None,
+    changes: Vectors | None = None,
 ) -> Linear:
-    """Learn `count` classes from rows with these `weights`. Few rows raise the `shrinkage`."""
+    """Learn `count` classes from rows with these `weights`. Few rows raise the `shrinkage`.
+
+    `means` replace the classes' plain means. `changes` are moves that keep a row's class.
+    """
     dim, totals = vectors.shape[1], np.bincount(classes, weights, count)
-    shares = (weights / totals[classes]).astype(np.float32)
-    means = np.zeros((count, dim), np.float32)
-    for number in np.flatnonzero(totals):
-        means[number] = shares[classes == number] @ vectors[classes == number]
+    if means is None:
+        shares = (weights / totals[classes]).astype(np.float32)
+        means = np.zeros((count, dim), np.float32)
+        for number in np.flatnonzero(totals):
+            means[number] = shares[classes == number] @ vectors[classes == number]
     # The spread of the rows about their class is taken to be common to all classes.
     residuals = vectors - means[classes]
     residuals *= np.sqrt(weights / weights.sum()).astype(np.float32)[:, None]
+    if changes is not None and len(changes):
+        residuals = np.concatenate([residuals, changes / len(changes) ** 0.5])
     shrinkage = max(shrinkage, dim / (dim + 4 * len(vectors)))
     variance = float(np.einsum("nd,nd->n", residuals, residuals).sum(dtype=float))
     ridge = shrinkage * max(variance, 1e-3) / dim

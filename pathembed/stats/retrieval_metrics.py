@@ -21,14 +21,14 @@ METRICS = {
 class Summary:
     """The four metrics over some queries. `intervals` holds the 95% interval of each.
 
-    Mean-AUC is None if no query has both right and wrong results to order. An interval is None
-    if all queries come from one case.
+    Mean-AUC is None if no query has both right and wrong results to order, and the others if the
+    top results are always all that there are. An interval is None if all queries are of one case.
     """
 
     mean_auc: float | None
-    mean_acc: float
-    percent_query: float
-    mean_hi: float
+    mean_acc: float | None
+    percent_query: float | None
+    mean_hi: float | None
     intervals: dict[str, Interval | None]
     queries: int
     cases: int
@@ -48,19 +48,21 @@ def query_scores(same: NDArray[np.bool_], related: NDArray[np.bool_]) -> Floats:
     return np.array([auc, acc, 100 * (acc > 0), np.count_nonzero(~related)])
 
 
-def summarise(scores: Floats, categories: Integers, cases: Integers, k: int) -> Summary:
-    """Average rows of `query_scores` within each category, and then over the categories."""
-    count = len(np.unique(cases))
-    auc, acc, percent_query, hi = found = [
-        bounded_mean(mean_over_classes(values / top, categories, cases), count).scaled(top)
-        for values, top in zip(scores.T, highest_values(k).values(), strict=True)
-    ]
+def summarise(
+    scores: Floats, categories: Integers, cases: Integers, k: int, units: Integers | None = None
+) -> Summary:
+    """Average rows of `query_scores` within each category, and then over the categories.
+
+    The intervals leave out one of the `units` at a time, which by default are the cases.
+    """
+    count, units = len(np.unique(cases)), cases if units is None else units
+    found = {
+        name: bounded_mean(mean_over_classes(values / top, categories, units), count).scaled(top)
+        for values, (name, top) in zip(scores.T, highest_values(k).items(), strict=True)
+    }
     return Summary(
-        mean_auc=None if np.isnan(auc.value) else auc.value,
-        mean_acc=acc.value,
-        percent_query=percent_query.value,
-        mean_hi=hi.value,
-        intervals={name: each.interval for name, each in zip(METRICS, found, strict=True)},
+        **{name: None if np.isnan(each.value) else each.value for name, each in found.items()},
+        intervals={name: each.interval for name, each in found.items()},
         queries=len(scores),
         cases=count,
     )

@@ -35,6 +35,7 @@ from pathembed.store.records import StoredFile, StoredSlide
 from pathembed.store.writer import file_stamp, writing
 from pathembed.support.files import as_path, explained, files_in
 from pathembed.support.text import brief, some_names
+from pathembed.tables.frames import Rows, Tabular
 
 if TYPE_CHECKING:
     from pathembed.serving.probes import Probe
@@ -59,7 +60,7 @@ class IndexInfo:
 
 
 @dataclass(frozen=True)
-class CollectionInfo:
+class CollectionInfo(Tabular):
     """What `info` returns.
 
     `lost` names slides whose feature file was found damaged or missing. `failed` lists the inputs
@@ -73,6 +74,11 @@ class CollectionInfo:
     lost: list[str]
     index: IndexInfo
     failed: list[FailedInput] = field(default_factory=list)
+
+    def table(self) -> Rows:
+        """A row for each slide."""
+        header = ["slide_id", "case_id", "kind", "tiles", "mpp", "path"]
+        return header, [[getattr(slide, name) for name in header] for slide in self.slides]
 
     def __repr__(self) -> str:
         return brief(
@@ -121,11 +127,17 @@ def reindex(
 
 
 @dataclass(frozen=True)
-class Checkup:
+class Checkup(Tabular):
     """Which runtimes work on this machine, and what is wrong with a collection."""
 
     runtimes: "list[Probe]"
     problems: list[str]
+
+    def table(self) -> Rows:
+        """A row for each runtime, and one for each problem of the collection."""
+        rows: list[list[object]] = [[each.name, each.works, each.detail] for each in self.runtimes]
+        rows += [["collection", False, problem] for problem in self.problems]
+        return ["name", "works", "detail"], rows
 
     def __repr__(self) -> str:
         working = [probe.name for probe in self.runtimes if probe.works]

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from pathembed.errors import Failure
 from pathembed.support.arrays import Integers, Vectors
 from pathembed.support.text import brief
+from pathembed.tables.frames import Rows, Tabular, one_row
 
 Kind = Literal["slide", "patch", "imported"]
 
@@ -106,7 +107,7 @@ class Footprints(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Transfer:
+class Transfer(Tabular):
     """What an import, dump, merge or relink did.
 
     `embedded` counts the slides that were written or relinked, and is named as in `embed`'s report.
@@ -119,6 +120,10 @@ class Transfer:
     tiles: int
     seconds: float
     runtime: str
+
+    def table(self) -> Rows:
+        """One row of counts."""
+        return one_row(self, "embedded", "skipped", "tiles", "seconds", failed=len(self.failed))
 
     def __repr__(self) -> str:
         return brief(

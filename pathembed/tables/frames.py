@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
@@ -23,24 +24,42 @@ _TRUTHS = {"True": True, "False": False, "TRUE": True, "FALSE": False}
 _ID_COLUMN = re.compile(r"(.*[_.-])?(id|barcode|mrn|accession)")
 
 
-class ResultList(list[T]):
-    """A list of results that a notebook shows as a table."""
+Rows = tuple[list[str], list[list[object]]]
+"""A header, and the rows under it."""
 
-    _html_options: ClassVar[Mapping[str, Any]] = {}
 
-    def table(self) -> tuple[list[str], list[list[object]]]:
-        """A header, and a row for each result."""
+class Tabular:
+    """A result that can be had as a DataFrame."""
+
+    def table(self) -> Rows:
         raise NotImplementedError
 
     def to_frame(self) -> "pd.DataFrame":
-        """A row for each result."""
+        """The result as a table."""
         import pandas as pd
 
         header, rows = self.table()
         return pd.DataFrame(rows, columns=header)
 
+
+class ResultList(list[T], Tabular):
+    """A list of results that a notebook shows as a table, with a row for each."""
+
+    _html_options: ClassVar[Mapping[str, Any]] = {}
+
     def _repr_html_(self) -> str:
         return str(self.to_frame().to_html(index=False, **self._html_options))
+
+
+def rows_of_records(records: Iterable[object], kind: Any) -> Rows:
+    """A row for each instance of the dataclass `kind`, with a column for each of its fields."""
+    header = [column.name for column in fields(kind)]
+    return header, [[getattr(record, name) for name in header] for record in records]
+
+
+def one_row(record: object, *names: str, **values: object) -> Rows:
+    """A table of the attributes with these `names`, and of some more `values`."""
+    return [*names, *values], [[*(getattr(record, name) for name in names), *values.values()]]
 
 
 def numeric_columns(rows: Iterable[Row]) -> set[str]:
@@ -78,6 +97,11 @@ def frame_with_metadata(
                 pd.to_numeric(values.map(ungrouped, "ignore")) if name in numeric else values
             )
     return pd.DataFrame(columns)
+
+
+def is_frame(given: object) -> bool:
+    """Whether it is a DataFrame. pandas is not imported to find out."""
+    return hasattr(given, "itertuples")
 
 
 def table_of_frame(frame: "pd.DataFrame", *, needs: Sequence[str]) -> Table:

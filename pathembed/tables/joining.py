@@ -22,7 +22,7 @@ from pathembed.tables.cohort import (
     spelling,
     tcga_patient,
 )
-from pathembed.tables.frames import table_of_frame
+from pathembed.tables.frames import Rows, Tabular, is_frame, table_of_frame
 from pathembed.tables.reading import ALIASES, NoHeaderError, Table, column_name, read_table
 
 if TYPE_CHECKING:
@@ -44,12 +44,18 @@ _FEATURE_FILE = re.compile(r"\.(h5|hdf5|pth?|np[yz])\Z", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Join:
+class Join(Tabular):
     """The columns by slide id, and the rows and slides that matched nothing."""
 
     values: dict[str, dict[str, str]]
     rows_without_slide: list[str]
     slides_without_row: list[str]
+
+    def table(self) -> Rows:
+        """A row for each slide that was updated."""
+        names = list(dict.fromkeys(name for row in self.values.values() for name in row))
+        rows = self.values.items()
+        return ["slide_id", *names], [[slide_id, *map(row.get, names)] for slide_id, row in rows]
 
     def __repr__(self) -> str:
         return brief(
@@ -114,17 +120,20 @@ class Matcher:
         return [name for name in slides if start.match(name.rpartition("/")[2])]
 
 
+def read_any_table(given: AnyTable, *, needs: Sequence[str]) -> Table:
+    if isinstance(given, os.PathLike | str):
+        return read_table(as_path(given), needs=needs)
+    if not is_frame(given):
+        raise UsageError(f"A table is a file or a pandas DataFrame, not a {type(given).__name__}.")
+    return table_of_frame(given, needs=needs)
+
+
 def read_metadata(given: AnyTable, key: str | None = None) -> Table:
     """Read a table from a file or a DataFrame.
 
     A table without a known key is read too, so that the join can say which column would do.
     """
-    if isinstance(given, os.PathLike | str):
-        read = partial(read_table, as_path(given))
-    elif hasattr(given, "itertuples"):
-        read = partial(table_of_frame, given)
-    else:
-        raise UsageError(f"Metadata is a file or a pandas DataFrame, not a {type(given).__name__}.")
+    read = partial(read_any_table, given)
     named = [column_name(key), ALIASES.get(column_name(key), column_name(key))] if key else []
     for needs in [named, ()] if key else [_KEYS, list(_FURTHER_KEYS), ()]:
         with suppress(NoHeaderError):

@@ -17,7 +17,7 @@ from pathembed.store.recipe import UNNAMED, Recipe
 from pathembed.store.snapshot import Snapshot
 from pathembed.support.files import as_path, explained
 from pathembed.support.text import brief, warn_about
-from pathembed.tables.frames import ResultList
+from pathembed.tables.frames import ResultList, Rows
 from pathembed.tables.writing import write_csv
 from pathembed.tissue.model import TissueModel, store_model
 from pathembed.tissue.tile_classes import TileClasses
@@ -53,7 +53,7 @@ class TissueShares(ResultList[SlideShares]):
         self.left_out = left_out
         """The slides whose features are damaged or missing."""
 
-    def table(self) -> tuple[list[str], list[list[object]]]:
+    def table(self) -> Rows:
         """A header, with a column `share_CLASS` for each class, and a row for each slide."""
         header = ["slide_id", "case_id", "tiles", *(f"share_{name}" for name in self.classes)]
         rows: list[list[object]] = [

@@ -30,6 +30,7 @@ from pathembed.support.files import as_path, write_file
 from pathembed.support.text import brief, some_names, warn_about
 from pathembed.tables.cells import as_label
 from pathembed.tables.cohort import LABEL, Classes
+from pathembed.tables.frames import Rows, Tabular, rows_of_records
 from pathembed.tables.reading import column_name
 from pathembed.tissue.model import MODEL_FILE, MOST_CLASSES, TissueModel
 
@@ -51,13 +52,17 @@ class TissueClass:
 
 
 @dataclass(frozen=True)
-class TissueResult:
+class TissueResult(Tabular):
     """`balanced_accuracy` is the mean of the classes' recalls, if two of them have one."""
 
     model: Path
     balanced_accuracy: float | None
     classes: list[TissueClass]
     seconds: float
+
+    def table(self) -> Rows:
+        """A row for each class."""
+        return rows_of_records(self.classes, TissueClass)
 
     def __repr__(self) -> str:
         return brief(self, "balanced_accuracy", "model", classes=len(self.classes))

@@ -35,6 +35,7 @@ from pathembed.support.arrays import Integers, Mask, Vectors
 from pathembed.support.text import brief, some_names, warn_about
 from pathembed.tables.cells import as_label
 from pathembed.tables.cohort import NO_GROUP, Classes
+from pathembed.tables.frames import Rows, Tabular
 from pathembed.tables.reading import column_name
 
 log = logging.getLogger(__name__)
@@ -43,7 +44,7 @@ _MOST_TILES = 200_000
 
 
 @dataclass(frozen=True, kw_only=True)
-class ProbeResult:
+class ProbeResult(Tabular):
     """Figures over all tested tiles. `confusion` has a row for each true class in `classes`."""
 
     balanced_accuracy: float
@@ -58,6 +59,12 @@ class ProbeResult:
     """The cases that each fold tested."""
     group: str | None = None
     """The column, such as the hospital, whose values each stayed in one fold."""
+
+    def table(self) -> Rows:
+        """A row for each true class: its recall, and how many tiles were taken for each class."""
+        rows = zip(self.classes, self.confusion, strict=True)
+        header = ["class", "recall", *(f"as_{name}" for name in self.classes)]
+        return header, [[name, self.recall.get(name), *counts] for name, counts in rows]
 
     def __repr__(self) -> str:
         return brief(self, "balanced_accuracy", "accuracy", "tiles")

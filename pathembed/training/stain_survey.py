@@ -17,6 +17,7 @@ from pathembed.store.collection import as_ids
 from pathembed.support.file_names import file_stem, strip_slide_extension
 from pathembed.support.files import as_path, as_paths, replacing
 from pathembed.support.text import brief, some_names
+from pathembed.tables.frames import Rows, Tabular, rows_of_records
 from pathembed.training.cutting import Pack, cut_groups, group_inputs, patch_side
 from pathembed.training.recipes import STAIN_RANGES, StainRanges, TrainingRecipe, recipe_for
 from pathembed.training.settings import Settings
@@ -31,12 +32,19 @@ _COLOURS = {"narrow": "tab:green", "wide": "tab:blue", "chosen": "tab:red"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class StainSurvey:
+class StainSurvey(Tabular):
     stains: dict[str, Stain]
     """By slide, or by the case or folder of a group of patches."""
     plot: Path
     sheets: list[Path]
     failed: list[dict[str, str]]
+
+    def table(self) -> Rows:
+        """A row for each slide or group of patches."""
+        header, rows = rows_of_records(self.stains.values(), Stain)
+        return ["name", *header], [
+            [name, *row] for name, row in zip(self.stains, rows, strict=True)
+        ]
 
     def __repr__(self) -> str:
         return brief(self, "plot", stains=len(self.stains), failed=len(self.failed))

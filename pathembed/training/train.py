@@ -21,6 +21,7 @@ from pathembed.slides.inputs import Inputs, resolve_inputs
 from pathembed.support.files import as_path, as_paths
 from pathembed.support.text import brief
 from pathembed.tables.cohort import patient_of
+from pathembed.tables.frames import Rows, Tabular, one_row
 from pathembed.tables.reading import column_name
 from pathembed.training import processes
 from pathembed.training.backbone import load_start
@@ -41,7 +42,7 @@ _FEWEST_FOR_A_STAIN = 32
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainingResult:
+class TrainingResult(Tabular):
     checkpoint: Path
     method: str
     best_epoch: int
@@ -59,6 +60,11 @@ class TrainingResult:
     """With the encoder that the run started from. None with fewer than two held-out cases."""
     kept_start: bool = False
     """Whether the checkpoint holds the start, because refining did not prove to be as good."""
+
+    def table(self) -> Rows:
+        """One row, to set beside those of other runs."""
+        shown = ("checkpoint", "method", "epochs", "best_epoch", "validation_loss", "kept_start")
+        return one_row(self, *shown, verdict=self.comparison and self.comparison.verdict)
 
     def __repr__(self) -> str:
         verdict = {"verdict": self.comparison.verdict} if self.comparison else {}

@@ -135,7 +135,7 @@ class ServedAtlas(Atlas):
         if recipe.source and snapshot.tiles.any():
             # Run one consult now, so that a missing model stops the start, and the first user does
             # not wait for it to load.
-            self.consult(np.full((8, 8, 3), 200, np.uint8), k=1)
+            self.consult(np.full((8, 8, 3), 200, np.uint8), k=1, label=self.label)
 
     def close(self) -> None:
         super().close()

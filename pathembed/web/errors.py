@@ -1,9 +1,5 @@
 """The library's errors and warnings, as a client of the API should read them."""
 
-import logging
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -12,7 +8,7 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 
 from pathembed import errors
-from pathembed.errors import Message, Option, logged, spelt
+from pathembed.errors import Message, Option, spelt
 from pathembed.support.files import explained
 
 _STATUSES = {
@@ -34,7 +30,6 @@ _WORDS = {
     "slide_mpp": "`pathembed embed`",
     "where": "the filter",
 }
-_HANDLERS_LOCK = threading.Lock()
 
 
 class ErrorDetail(BaseModel):
@@ -85,28 +80,3 @@ def for_client(text: object) -> str:
 def _in_words(option: Option) -> str:
     words = _WORDS.get(option.name, option.name)
     return words if option.value is None else f"{words}={option.value}"
-
-
-class _Gatherer(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__(logging.WARNING)
-        self.thread, self.messages = threading.get_ident(), list[str]()
-
-    def emit(self, record: logging.LogRecord) -> None:
-        message = for_client(logged(record))
-        if record.thread == self.thread and message not in self.messages:
-            self.messages.append(message)
-
-
-@contextmanager
-def gathered_warnings() -> Iterator[list[str]]:
-    """Collect the warnings that this thread logs in the block, and not those of other requests."""
-    logger, gatherer = logging.getLogger("pathembed"), _Gatherer()
-    # A new list each time, as other threads may be going through the old one.
-    with _HANDLERS_LOCK:
-        logger.handlers = [*logger.handlers, gatherer]
-    try:
-        yield gatherer.messages
-    finally:
-        with _HANDLERS_LOCK:
-            logger.handlers = [handler for handler in logger.handlers if handler is not gatherer]

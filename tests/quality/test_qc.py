@@ -169,13 +169,26 @@ def test_the_robustness_index_says_which_column_the_neighbours_follow(tmp_path, 
     means /= np.linalg.norm(means, axis=1, keepdims=True)
     near = np.argsort(-means @ means.T, axis=1)[:, 1 : effect.neighbours + 1]
     values = {it: np.array([row[it] for row in columns.values()]) for it in told}
-    same = {name: (it[near] == it[:, None]).sum() for name, it in values.items()}
-    assert effect.robustness_index == pytest.approx(same["diagnosis"] / same["hospital"])
+    diagnosis, hospital = (
+        values[it][near] == values[it][:, None] for it in ("diagnosis", "hospital")
+    )
+    same_other, other_same = (diagnosis & ~hospital).sum(), (~diagnosis & hospital).sum()
+    assert effect.robustness_index == pytest.approx(same_other / (same_other + other_same))
+    assert effect.robustness_by_chance == pytest.approx(0.5)
     assert effect.verdict.endswith(f"follow {shown} more than {hidden}.")
     with pytest.raises(UsageError, match="no column 'scanner'"):
         pathembed.qc(tmp_path, batch="scanner")
     with pytest.raises(CohortError, match="that two cases share"):
         pathembed.qc(tmp_path, batch="case_id")
+
+
+def test_there_is_no_robustness_index_where_each_hospital_has_one_diagnosis(tmp_path):
+    bags = random_bags({f"s{at:02}": 4 for at in range(40)})
+    columns = {
+        name: {"hospital": str(at % 4), "label": str(at % 2)} for at, name in enumerate(bags)
+    }
+    effect = pathembed.qc(make_collection(tmp_path, bags, columns).folder, batch="hospital").batch
+    assert effect.robustness_index is None and "needs a hospital with two" in effect.verdict
 
 
 def test_the_map_keeps_kinds_apart_and_follows_the_collection(tmp_path):

@@ -45,18 +45,44 @@ def test_learning_finds_the_diagnosis_more_often(even):
     assert learned.overall.mean_acc > usual.overall.mean_acc + 2
 
 
-def test_labels_that_mean_nothing_give_chance(even):
-    scored = evaluate(even[0], by="tile", label="lottery", learn="lottery")
-    assert scored.overall.mean_acc < 10 / 3 + 0.4
-    assert scored.suggestions["query"].top1 < 0.4
-    assert scored.suggestions["query"].confidence < 0.42
-
-
-def test_probabilities_come_true_as_often_as_they_say(even):
+def test_probabilities_and_sets_come_true_as_often_as_they_say(even):
     scores = evaluate(even[0], by="tile").suggestions
-    assert scores["query"].confidence == pytest.approx(scores["query"].top1, abs=0.04)
-    assert scores["slide"].top1 > scores["query"].top1 > 0.8
-    assert scores["query"].top3 == pytest.approx(1)
+    tile, slide = scores["query"], scores["slide"]
+    assert tile.top1 + tile.wrong + tile.refused == pytest.approx(1)
+    assert tile.confidence == pytest.approx(tile.top1 / (1 - tile.refused), abs=0.04)
+    assert 0.9 <= tile.coverage <= 0.95 and tile.set_size < 1.15
+    assert tile.refused < 0.1 and slide.refused < 0.1
+    assert slide.top1 > tile.top1 > 0.8
+    assert tile.top3 is None
+
+
+def test_a_weak_sign_gives_longer_sets_that_still_hold_the_truth(tmp_path):
+    random = np.random.default_rng(6)
+    bags = {
+        f"{it}{at}": patient(it, random) - 0.55 * SIGNS[it] for it in "ABCR" for at in range(20)
+    }
+    make_collection(tmp_path, bags, {name: {"diagnosis": name[0]} for name in bags})
+    tile = evaluate(tmp_path, by="tile").suggestions["query"]
+    assert tile.top1 < 0.65
+    assert 0.88 <= tile.coverage <= 0.94 and 1.5 < tile.set_size < 3
+
+
+def test_evaluate_gives_what_consult_gives(even, tmp_path):
+    random = np.random.default_rng(7)
+    rows = [(it, row) for it in "ABC" for row in patient(it, random, 40)]
+    bags = {
+        f"{it}-{at}": row[None] + (at % 5 == 0) * 3 * SIGNS["R"]
+        for at, (it, row) in enumerate(rows)
+    }
+    make_collection(tmp_path, bags, {name: {"diagnosis": name[0]} for name in bags}, kind="patch")
+    with Atlas(even[0]) as atlas:
+        firsts = [atlas.consult(bag).suggestions[:1] for bag in bags.values()]
+    right = [bool(it) and it[0].label == name[0] for it, name in zip(firsts, bags, strict=True)]
+    scores = evaluate(even[0], queries=tmp_path).suggestions["query"]
+    assert (
+        scores.refused == pytest.approx(np.mean([not it for it in firsts])) and scores.refused > 0.1
+    )
+    assert scores.top1 == pytest.approx(np.mean(right))
 
 
 def test_likeness_still_orders_the_tiles_of_a_diagnosis(even):
@@ -84,21 +110,47 @@ def test_a_rare_diagnosis_is_found_and_a_common_one_is_not_favoured(tmp_path):
         }
         whole = searcher.consult(patient("R", random), learn=True)
     for diagnosis, consults in answers.items():
-        firsts = [it.suggestions[0].label for it in consults if it.familiar]
+        firsts = [it.suggestions[0].label for it in consults if it.suggestions]
         assert firsts.count(diagnosis) > 0.7 * len(consults)
     assert [hit.slide_id[0] for hit in whole.hits[:2]] == ["R", "R"]
-    assert sum(it.probability for it in whole.suggestions) == pytest.approx(1, abs=1e-4)
+    assert [it.label for it in whole.suggestions] == ["R"]
     assert whole.notes == ["R is known from 2 of the cases only."]
 
 
 def test_a_consult_learns_where_that_helps_and_never_from_its_own_case(even):
     with Atlas(even[0]) as searcher:
         helped, unhelped = (searcher.consult(slide="A00", label=it) for it in (None, "lottery"))
-        narrowed = searcher.consult(slide="A00", where="diagnosis=B")
     assert (helped.hits.learned, unhelped.hits.learned) == ("diagnosis", None)
-    assert {it.label: it.cases for it in helped.suggestions} == {"A": 19, "B": 20, "C": 20}
-    assert narrowed.suggestions[0].label == "A"
-    assert {hit.slide_id[0] for hit in narrowed.hits} == {"B"}
+    assert helped.to_frame()[["label", "cases"]].to_numpy().tolist() == [["A", 19]]
+    assert not unhelped.suggestions and "no better than chance" in unhelped.notes[0]
+
+
+@pytest.mark.parametrize("where", ["diagnosis=B", "lottery=C", "case_id=B20,C50", "same=y"])
+def test_filters_narrow_the_hits_and_leave_the_suggestion_alone(even, where):
+    query = patient("A", np.random.default_rng(8), 1)
+    with Atlas(even[0]) as atlas:
+        whole, narrowed = atlas.consult(query), atlas.consult(query, where=where)
+    assert narrowed.suggestions == whole.suggestions and whole.suggestions[0].label == "A"
+    column, values = where.split("=")
+    for hit in narrowed.hits:
+        assert {"case_id": hit.case_id, **hit.metadata}[column] in values
+
+
+def test_a_diagnosis_that_is_ruled_out_by_name_is_not_suggested(even):
+    with Atlas(even[0]) as atlas:
+        answer = atlas.consult(slide="B20", where="diagnosis!=A")
+    assert (answer.diagnoses, answer.suggestions[0].label) == (2, "B")
+    assert answer.notes == ["Ruled out, and so not learnt from: diagnosis!=A."]
+
+
+def test_undiagnosed_tissue_does_not_make_its_like_familiar(tmp_path):
+    random = np.random.default_rng(9)
+    bags = {f"{it}{at}": patient(it, random) for it in "AB" for at in range(10)}
+    labels = {name: {"diagnosis": name[0]} for name in bags}
+    skin = [patient("A", random) + np.r_[np.zeros(16), np.tile([3, -3], 8)] for _ in range(6)]
+    make_collection(tmp_path, bags | {f"skin{at}": it for at, it in enumerate(skin[1:])}, labels)
+    with Atlas(tmp_path) as atlas:
+        assert not any(atlas.consult(tile).suggestions for tile in skin[0])
 
 
 def test_a_stranger_gets_no_suggestion_and_new_patients_do(even):
@@ -134,5 +186,5 @@ def test_what_cannot_be_learnt_is_refused(even):
 def test_the_limit_is_as_strict_with_fewer_tiles_than_dimensions():
     random, spread = np.random.default_rng(4), np.geomspace(3, 0.1, 256)
     stored, new = (5 + spread * random.normal(size=(it, 256)) for it in (100, 500))
-    novelty = NoveltyDetector.fit(stored, np.arange(100)).novelty(new)
+    novelty = NoveltyDetector.with_limit(stored, np.arange(100)).novelty(new)
     assert np.mean(novelty <= 1) >= 0.9 and np.median(novelty) > 0.78

@@ -12,7 +12,7 @@ from pathembed.cli.main import main
 from pathembed.errors import CollectionError, TableError, UsageError
 from pathembed.retrieval.differentials import read_differentials
 from pathembed.retrieval.evaluation import evaluate
-from pathembed.retrieval.evaluation_report import compare
+from pathembed.retrieval.evaluation_results import compare
 from pathembed.slides.geometry import Box
 from tests.support.collections import make_collection
 
@@ -78,7 +78,7 @@ def test_lone_categories_and_missing_labels_are_left_out_and_named(tmp_path, few
     result = evaluate(make_collection(tmp_path, few, changed).folder, by="tile")
     assert (result.left_out, result.overall.queries) == ({"Rare": 3}, 66)
     assert "no diagnosis and are left out. They are in: s01" in caplog.text
-    assert "no case but their own has their category: Rare" in caplog.text
+    assert "no other case has their category: Rare" in caplog.text
 
 
 def test_what_cannot_be_scored_is_refused(tmp_path, few, small):

@@ -24,17 +24,21 @@ from pathembed.retrieval.results import (
 from pathembed.slides.geometry import Box
 from pathembed.slides.images import encode_jpeg, load_image
 from pathembed.store.pixels import read_box, shrunk
+from pathembed.support.logs import gathered_warnings
 from pathembed.support.reports import data_uri
 from pathembed.tables.conditions import Condition
 from pathembed.web.atlas import IN_TURN, ServedAtlas, TheAtlas
-from pathembed.web.errors import for_client, gathered_warnings
+from pathembed.web.errors import for_client
 from pathembed.web.transfers import checked_bytes, decoded, download, name_of, naming, parse_box
 
 T = TypeVar("T")
 
 
 router = APIRouter(tags=["Search"])
-_PASSED_ON = {"k", "by", "include_own_case", "rotations", "plain", "expand", "exact", "learn"}
+_PASSED_ON = {
+    *("k", "by", "include_own_case", "across", "group"),
+    *("rotations", "plain", "expand", "exact", "learn"),
+}
 _WARNINGS_SENT, _WARNING_LENGTH = 4, 300
 _LISTS = ("crop", "objective", "where", "condition")
 # This makes /docs send each item of a list as a field of its own, where it would join them with
@@ -80,6 +84,13 @@ class QueryForm(BaseModel):
         description="`where` for any column name, as JSON: "
         '`{"column": "age", "operator": ">=", "value": "40"}`.',
     )
+    across: str | None = Field(
+        None, description="Find only other values of this column than `slide` has.", examples=[""]
+    )
+    label: str | None = Field(None, description="The column of the diagnoses.", examples=[""])
+    group: str | None = Field(
+        None, description="The column of the hospital, or `none`.", examples=[""]
+    )
     rotations: bool = False
     plain: bool = False
     expand: bool = False
@@ -102,6 +113,7 @@ class QueryForm(BaseModel):
             "slide": None if self.slide is None else atlas.slide(self.slide).slide_id,
             "region": parse_box(self.region, "region"),
             "where": [*self.where, *self.condition],
+            "label": self.label or atlas.label,
             **self.model_dump(include=_PASSED_ON),
         }
 
@@ -114,7 +126,6 @@ class SearchForm(QueryForm):
 
 class ConsultForm(QueryForm):
     by: By = "case"
-    label: str | None = Field(None, description="The column of the diagnoses.", examples=[""])
     learn: bool | None = Field(
         None, description="Rank by the diagnoses too. Empty: if that helps on held-out cases."
     )
@@ -152,7 +163,7 @@ def search(
     with gathered_warnings() as warnings:
         results = atlas.search(**form.settings(atlas, request))
     if warnings:
-        sent = [warning[:_WARNING_LENGTH] for warning in warnings[:_WARNINGS_SENT]]
+        sent = [for_client(warning)[:_WARNING_LENGTH] for warning in warnings[:_WARNINGS_SENT]]
         response.headers["Pathembed-Warnings"] = json.dumps(sent)
     return _for_client(results)
 
@@ -163,11 +174,7 @@ def _for_client(results: Results) -> list[dict[str, Any]]:
 
 def _queries(form: QueryForm, atlas: ServedAtlas) -> list[QueryImage]:
     crops = [parse_box(text, "crop") for text in form.crop]
-    try:
-        objectives = [float(text) if text else None for text in form.objective]
-    except ValueError:
-        raise UsageError("objective takes a number: 40 for 40×.") from None
-    count = len(form.images)
+    objectives, count = [text or None for text in form.objective], len(form.images)
     settings = _for_each(crops, count, "crop"), _for_each(objectives, count, "objective")
     contents = checked_bytes(form.images, atlas.tiling)
     return list(map(QueryImage, contents, *settings, map(name_of, form.images)))
@@ -194,8 +201,10 @@ class Answer(BaseModel):
     familiar: bool
     label: str | None
     suggestions: list[Suggestion]
+    premise: str | None
     notes: list[str]
     learned: bool
+    ranking: str | None
     hits: list[Hit]
     queries: list[Searched]
     warnings: list[str]
@@ -203,19 +212,15 @@ class Answer(BaseModel):
 
 @router.post("/consult", dependencies=IN_TURN, response_model=Answer, openapi_extra=_ITEMS_APART)
 def consult(atlas: TheAtlas, form: Annotated[ConsultForm, File()], request: Request) -> Any:
-    """What `pathembed consult --json` prints, with what was searched and any warnings."""
-    with gathered_warnings() as warnings:
-        settings = form.settings(atlas, request)
-        found = atlas.consult(label=form.label or atlas.label, **settings)
+    """What `pathembed consult --json` prints, with what was searched."""
+    found = atlas.consult(**form.settings(atlas, request))
+    notes, warnings = (list(map(for_client, texts)) for texts in (found.notes, found.warnings))
+    caveat = found.hits.caveat and for_client(found.hits.caveat)
+    found = replace(found, notes=notes, warnings=warnings, hits=replace(found.hits, caveat=caveat))
     if form.format != "json":
         return _download(found, *_FILES[form.format])
     queries = [Searched(view.name, view.tiles, view.doubt) for view in found.hits.queries]
-    return {
-        **found.to_json(),
-        "hits": _for_client(found.hits),
-        "queries": queries,
-        "warnings": warnings,
-    }
+    return {**found.to_json(), "queries": queries}
 
 
 def _download(found: Consultation, name: str, media_type: str) -> Response:

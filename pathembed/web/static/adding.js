@@ -3,7 +3,7 @@
 import { collection, onCollectionChange } from "./collection.js";
 import { announce, byId, fill } from "./dom.js";
 import { admit, bytesOf } from "./image-cards.js";
-import { ask, question } from "./question.js";
+import { ask, NEW_CASE, question } from "./question.js";
 
 // Room for the form's other fields.
 const FORM_BYTES = 100_000;
@@ -21,7 +21,7 @@ function addImages(files) {
       announce(`${file.name} would take the query over ${most}.`, { problem: "Not added." });
     }
   }
-  if (images.length > question.images.length) ask({ images, slide: null });
+  if (images.length > question.images.length) ask({ ...(question.slide === null ? {} : NEW_CASE), images });
 }
 
 for (const [trigger, input] of [

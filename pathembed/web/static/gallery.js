@@ -6,7 +6,6 @@ import { bars, count, facts, h, heading, length, metadataFacts, own, percent } f
 import { picture } from "./picture.js";
 
 const MOST_FACTS = 5;
-const MOST_SUGGESTED = 5;
 
 export function hitAddress(hit) {
   const box = boxOf(hit);
@@ -71,31 +70,30 @@ function tally(hits, by, open) {
   );
 }
 
-function suggested({ label, suggestions }) {
+function suggested({ label, suggestions, premise }) {
   const row = (it) => [
     [it.label, h("span.quiet", {}, ` ${count(it.cases, "case")}`)],
     it.probability,
     percent(it.probability),
   ];
-  const premise = `These take the ${suggestions.length} known diagnoses to be equally common, and the true one to be among them.`;
   return h(
     "div.suggestions",
     {},
     h("h3", {}, `Suggested ${label.replaceAll("_", " ")}`),
-    bars(suggestions.slice(0, MOST_SUGGESTED).map(row)),
+    bars(suggestions.map(row)),
     h("p.quiet", {}, premise),
   );
 }
 
 export function gallery(answer, by) {
-  const { hits, familiar, suggestions, notes, learned } = answer;
+  const { hits, familiar, suggestions, notes, ranking } = answer;
   const nearest = "No diagnosis is suggested. The hits are only the nearest, and need not resemble it.";
   const verdict = [
     suggestions.length > 0 && suggested(answer),
     notes.map((note) => h(familiar ? "p.quiet" : "h3", {}, note)),
     !familiar && h("p", {}, nearest),
-    learned && h("p.quiet", {}, "The hits are ranked by likeness, and by what was learnt from the diagnoses."),
-    familiar && collection.label && tally(hits, by, !suggestions.length),
+    ranking && h("p.quiet", {}, ranking),
+    familiar && collection.label && hits.length > 0 && tally(hits, by, !suggestions.length),
   ];
   return [
     h(familiar ? "section.panel.consult" : "section.panel.consult.stranger", {}, verdict),

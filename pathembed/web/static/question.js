@@ -5,6 +5,9 @@ import { boxText, parseBox } from "./api.js";
 
 const USUAL = { k: "12", by: "case", learn: "" };
 
+/** What belongs to one patient, and must not be carried over to the next. */
+export const NEW_CASE = { images: [], slide: null, conditions: [] };
+
 export const question = {};
 
 export function readQuestion(asked) {
@@ -23,6 +26,8 @@ export function readQuestion(asked) {
       .filter(Boolean)
       .map((column, at) => ({ column, operator: nth("is", at), value: nth("value", at) })),
   });
+  // Filters are not shown without a query, so none may wait there for the next one.
+  if (!hasQuery()) question.conditions = [];
   for (const [name, usual] of Object.entries(USUAL)) question[name] = asked.get(name) ?? usual;
 }
 
@@ -38,7 +43,7 @@ export function ask(changes, options) {
     slide !== null && ["slide", slide],
     slide !== null && region && ["region", boxText(region)],
     slide !== null && ownCase && ["own", 1],
-    ...conditions.flatMap(({ column, operator, value }) => [
+    ...(slide === null && !images.length ? [] : conditions).flatMap(({ column, operator, value }) => [
       ["column", column],
       ["is", operator],
       ["value", value],

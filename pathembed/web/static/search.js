@@ -7,7 +7,7 @@ import { announce, button, byId, count, emptyState, errorState, fill, h, skeleto
 import { clearFilters, showFilters } from "./filters.js";
 import { gallery, hitAddress } from "./gallery.js";
 import * as query from "./query.js";
-import { ask, hasQuery, question, readQuestion } from "./question.js";
+import { ask, hasQuery, NEW_CASE, question, readQuestion } from "./question.js";
 
 const SETTINGS = ["k", "by", "learn"];
 const DOWNLOADS = [
@@ -23,7 +23,7 @@ const answers = new Map();
 let [shown, answer] = [{}, null];
 
 export const searchRegion = ({ slide_id: slide }, region) =>
-  ask({ images: [], slide, region, ownCase: false });
+  ask({ ...(slide === question.slide ? {} : NEW_CASE), slide, region, ownCase: false });
 
 export const searchTitle = () => (hasQuery() ? `Like ${query.queryNames().join(", ")}` : "Search");
 
@@ -84,7 +84,10 @@ function showAnswer(found) {
   const notices = warnings.map((text) => h("p.notice", {}, text));
   query.showSearched(found.queries);
   fill(byId("query-strip"), query.queryPictures());
-  if (!hits.length) return showTrouble("No matches", notices, nothingFound());
+  if (!hits.length) {
+    const suggested = found.suggestions.length > 0 && gallery(found, question.by);
+    return showTrouble("No matches", notices, suggested, nothingFound());
+  }
   const content = [notices, gallery(found, question.by), downloads()];
   if (familiar) show(count(hits.length, `similar ${question.by}`), content);
   else showTrouble("Nothing like this here", content);
@@ -152,4 +155,9 @@ onCollectionChange(async () => {
   if (shown === current) current.done = search(true);
 });
 
+byId("new-case").onclick = () => {
+  ask(NEW_CASE);
+  fill(byId("problems"));
+  byId("choose").focus();
+};
 for (const name of SETTINGS) byId(name).onchange = () => ask({ [name]: byId(name).value });
