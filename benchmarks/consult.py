@@ -66,7 +66,7 @@ def try_atlas(folder, table, strangers, count, group=None):
             truths += list(rows["label"])
             tiles = np.stack([load_image(Path(path)) for path in rows["path"]])
             for name, images in changed(tiles).items():
-                options = {"where": f"case_id!={case}", "group": group, "k": 1}
+                options = {"where": f"case_id!={case}", "group": group, "exact": True}
                 answers.setdefault(name, []).extend(atlas.consult(it, **options) for it in images)
         for name, found in answers.items():
             report(name, found, truths)
@@ -75,7 +75,7 @@ def try_atlas(folder, table, strangers, count, group=None):
             tiles = [load_image(Path(path)) for path in paths]
             photos = [photograph(tile, seed) for seed, tile in enumerate(tiles[::2])]
             for kind, images in (("", tiles), (", photographed", photos)):
-                found = [atlas.consult(image, group=group, k=1) for image in images]
+                found = [atlas.consult(image, group=group, exact=True) for image in images]
                 report(name + kind, found, [None] * len(found))
 
 
@@ -130,7 +130,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
-    parser.add_argument("--queries", type=int, default=120, help="of each changed or other kind")
+    parser.add_argument("--queries", type=int, default=100, help="of each changed or other kind")
     parser.add_argument("--only", nargs="+", choices=STEPS, default=STEPS)
     options = parser.parse_args()
     data, work, count = options.data.absolute(), options.work.absolute(), options.queries

@@ -49,7 +49,7 @@ def organs(folder, work, side_px):
 
 
 def collection(table, folder):
-    pathembed.embed(table, folder)
+    pathembed.embed(table, folder, index=False)
     return folder
 
 

@@ -27,10 +27,11 @@ def calibrated(evidence: Vectors, cases: Floats, present: Mask, settings: Floats
     `settings` are a factor, a bonus, and the share of probability that is spread evenly. The bonus
     goes to classes of few `cases`, whose mean is imprecise, which lowers their logits.
     """
-    sharpness, bonus, doubt = settings[..., None]
-    logits = np.where(present, sharpness * (evidence + bonus / np.maximum(cases, 1)), -np.inf)
+    sharpness, bonus, doubt = settings[..., None].astype(np.float32)
+    shifts = (bonus / np.maximum(cases, 1)).astype(np.float32)
+    logits = np.where(present, sharpness * (evidence + shifts), -np.inf)
     odds = np.exp(logits - logits.max(axis=-1, keepdims=True))
-    even = present / present.sum(axis=-1, keepdims=True)
+    even = present / present.sum(axis=-1, keepdims=True, dtype=np.float32)
     blend = (1 - doubt) * odds / odds.sum(axis=-1, keepdims=True) + doubt * even
     return np.asarray(blend, np.float32)
 
@@ -93,15 +94,26 @@ def _fit_settings(
 
     unit = float(evidence.std(axis=1).mean()) or 1.0
     rows, scales = np.arange(len(truths)), np.array([1 / unit, unit, 1])
+    # NumPy sums over a few classes much faster if each lies in one piece.
+    evidence, present = np.asfortranarray(evidence), np.asfortranarray(present)
+    rarity, even = (1 / np.maximum(cases, 1)).astype(np.float32), 1 / present.sum(axis=1)
 
-    def loss(point: Floats) -> float:
-        right = calibrated(evidence, cases, present, point * scales)[rows, truths]
-        penalty = point[1] ** 2 / (50 * groups)
-        return float(-weights @ np.log(right.astype(np.float64) + 1e-9) + penalty)
+    def loss(point: Floats) -> tuple[float, Floats]:
+        """The cross-entropy, with a small penalty on the bonus, and its gradient."""
+        sharpness, bonus, doubt = point * scales
+        odds = calibrated(evidence, cases, present, np.array([sharpness, bonus, 0]))
+        own = odds[rows, truths].astype(np.float64)
+        right = (1 - doubt) * own + doubt * even + 1e-9
+        lead = evidence[rows, truths] - (odds * evidence).sum(axis=1)
+        rarer, pull = rarity[truths] - odds @ rarity, (1 - doubt) * own
+        slopes = np.array([pull * (lead + bonus * rarer), pull * sharpness * rarer, even - own])
+        penalty = np.array([0, point[1] / (50 * groups), 0])
+        value = penalty @ point - weights @ np.log(right)
+        return float(value), 2 * penalty - scales * (slopes @ (weights / right))
 
     # The even share has a floor, since being right on a few cases does not show that the classifier
     # always is.
     bounds = [(0, 20), (0, 30), (2 / (groups + 2), 1)]
     start = np.array([1, 0.1, max(0.1, bounds[2][0])])
-    found = minimize(loss, start, method="L-BFGS-B", bounds=bounds, options={"eps": 1e-3}).x
+    found = minimize(loss, start, method="L-BFGS-B", jac=True, bounds=bounds, tol=1e-5).x
     return np.asarray(found * scales)

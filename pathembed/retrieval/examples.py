@@ -13,9 +13,9 @@ from pathembed.store.snapshot import Snapshot
 from pathembed.support.arrays import Floats, Integers, Mask, Vectors, evenly, numbered, unit_rows
 from pathembed.tables.cohort import LABEL, Classes
 
-LEARNT_TILES, CHECKED_TILES = 24_000, 4000
+LEARNT_TILES, CHECKED_TILES = 24_000, 3000
 _FEWEST_OF_A_CLASS = 200
-_HITS = 10
+_HITS, _QUERIES_OF_A_FOLD = 10, 400
 # A gain counts once it is this many standard errors above zero.
 _CLEAR = 1.5
 # Another ranking is used by default if it adds more than this many right hits in ten.
@@ -160,12 +160,13 @@ def ranks_better(
     """Whether held-out examples find their class more often than by the cosine of `vectors`."""
     gains, tested = np.zeros(len(examples)), np.zeros(len(examples), bool)
     for fold in np.unique(folds).tolist() if folds.any() else ():
-        ours = folds == fold
-        asked, stored = examples[ours], examples[~ours]
+        ours, others = np.flatnonzero(folds == fold), folds != fold
+        ours = ours[evenly(len(ours), _QUERIES_OF_A_FOLD)]
+        asked, stored = examples[ours], examples[others]
         allowed = (asked.hospitals[:, None] != stored.hospitals) | (not across_hospitals)
         same = (asked.classes[:, None] == stored.classes) & allowed
         k = max(1, min(_HITS, len(stored) // len(np.unique(examples.classes))))
-        usual = vectors[ours] @ vectors[~ours].T
+        usual = vectors[ours] @ vectors[others].T
         for sign, scores in ((1, reranked(fold, asked, stored)), (-1, usual)):
             hits = np.argpartition(np.where(allowed, -scores, np.inf), k - 1)[:, :k]
             gains[ours] += sign * _HITS * np.take_along_axis(same, hits, 1).mean(axis=1)

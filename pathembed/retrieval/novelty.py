@@ -59,8 +59,6 @@ class NoveltyDetector:
     @classmethod
     def fit(cls, units: Vectors, variations: Vectors | None = None) -> Self:
         """`variations` are tiles before and after a change that is to be partly allowed for."""
-        from scipy.linalg import solve_triangular
-
         mean, dim = units.mean(axis=0), units.shape[1]
         centred, shrinkage = units - mean, max(_LEAST_SHRINKAGE, dim / (dim + 12 * len(units)))
         scatter = (centred.T @ centred).astype(np.float64) / len(units)
@@ -68,7 +66,7 @@ class NoveltyDetector:
         if variations is not None and len(changes := variations[1] - variations[0]):
             scatter += _VARIATIONS_SHARE * changes.T @ changes / len(changes)
         lower = np.linalg.cholesky((1 - shrinkage) * scatter + shrinkage * level * np.eye(dim))
-        whitening = solve_triangular(lower, np.eye(dim), lower=True).T.astype(np.float32)
+        whitening = np.linalg.inv(lower).T.astype(np.float32)
         # Each tile's distance as if it had been left out of the fit, which in a small collection is
         # much larger.
         squares = np.square(centred @ whitening).sum(axis=1)

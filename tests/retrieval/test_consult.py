@@ -76,7 +76,7 @@ def test_evaluate_gives_what_consult_gives(even, tmp_path):
     }
     make_collection(tmp_path, bags, {name: {"diagnosis": name[0]} for name in bags}, kind="patch")
     with Atlas(even[0]) as atlas:
-        firsts = [atlas.consult(bag).suggestions[:1] for bag in bags.values()]
+        firsts = [atlas.consult(bag, exact=True).suggestions[:1] for bag in bags.values()]
     right = [bool(it) and it[0].label == name[0] for it, name in zip(firsts, bags, strict=True)]
     scores = evaluate(even[0], queries=tmp_path).suggestions["query"]
     assert (
@@ -158,7 +158,9 @@ def test_a_stranger_gets_no_suggestion_and_new_patients_do(even):
     tiles = np.concatenate([patient("C", random, 2) for _ in range(20)])
     strangers = tiles + np.r_[np.zeros(16), np.ones(16)] * random.normal(0, 3, tiles.shape)
     with Atlas(even[0]) as searcher:
-        known, odd = ([searcher.consult(it) for it in rows] for rows in (tiles, strangers))
+        known, odd = (
+            [searcher.consult(it, exact=True) for it in rows] for rows in (tiles, strangers)
+        )
     assert np.mean([it.familiar for it in known]) >= 0.9
     assert np.mean([not it.familiar and not it.suggestions for it in odd]) >= 0.9
 
