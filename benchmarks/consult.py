@@ -95,13 +95,12 @@ def try_hospitals(folder, label, across):
         ("Only cases held out", {"group": "none"}),
         ("Held out, but not learnt about", {"across": across, "group": "none"}),
         ("Held out", {"across": across}),
-        ("Held out, with --learn", {"across": across, "learn": label}),
     ):
         start = time.perf_counter()
         found = pathembed.evaluate(folder, label=label, by="tile", **options)
         took = time.perf_counter() - start
         print(f"  {name}: Mean-Acc {figure(found.overall, 'mean_acc')}, in {took:.0f} s")
-        for line in () if found.learn else suggestion_lines(found):
+        for line in suggestion_lines(found):
             print(f"    {line}", flush=True)
     effect = pathembed.qc(folder, batch=across, label=label).batch
     print(f"  {effect.verdict}")

@@ -21,7 +21,7 @@ _COLUMNS_SHOWN = 6
 _group = click.option(
     "--group",
     metavar="COLUMN",
-    help="Holds the hospital, or `none` to ignore it. Default: --across, or else as for a study.",
+    help="Holds the hospital, or `none` to ignore it. Default: found as for a study.",
 )
 
 

@@ -16,6 +16,7 @@ from pathembed.tables.cohort import Classes, label_column
 
 _FEWEST_CASES = 3
 _NEIGHBOURS, _SLIDES_PER_NEIGHBOUR = 50, 10
+_FEWEST_NEIGHBOURS = 10
 _MOST_SLIDES = 10_000
 _LEAST_DIFFERENCE = 0.05
 
@@ -123,8 +124,9 @@ def _best_count(diagnoses: Integers, near: Integers) -> int:
     for column in diagnoses[near].T:
         votes[rows, column] += 1
         accuracies.append(round(weights @ (votes.argmax(axis=1) == diagnoses), 9))
-    # Among equals, more neighbours give the steadier index.
-    return len(accuracies) - int(np.argmax(accuracies[::-1]))
+    # A very few neighbours would win by luck. Among equals, more give the steadier index.
+    tried = accuracies[min(_FEWEST_NEIGHBOURS, len(accuracies)) - 1 :]
+    return len(accuracies) - int(np.argmax(tried[::-1]))
 
 
 def _with_robustness(

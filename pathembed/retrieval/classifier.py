@@ -11,8 +11,13 @@ import numpy as np
 
 from pathembed.retrieval.calibration import at_size, calibrated, fit_calibration, fit_limits
 from pathembed.retrieval.examples import CHECKED_TILES, Examples, balanced_sample, ranks_better
-from pathembed.retrieval.hospitals import class_and_hospital_effects, confounded, folds_of
-from pathembed.retrieval.novelty import PHOTO_ALLOWANCE, NoveltyDetector
+from pathembed.retrieval.hospitals import (
+    class_and_hospital_effects,
+    confounded,
+    folds_of,
+    folds_with_several_hospitals,
+)
+from pathembed.retrieval.novelty import PHOTO_ALLOWANCE, NoveltyDetector, held_out_novelty
 from pathembed.retrieval.ranking import Space
 from pathembed.stats.linear import case_weights, fit_linear
 from pathembed.store.cache import Arrays
@@ -87,9 +92,15 @@ class DiagnosisClassifier:
     has_skill: Mask
     helps: Mask
 
+    @property
+    def candidates(self) -> Mask:
+        """The classes that can be suggested at all."""
+        return (self.linear.cases > 0) & ~self.confounded
+
     def strangeness(self, features: Vectors) -> Floats:
         """Of each tile. That of an image or slide is the median of its tiles."""
-        return _strangeness(self.linear, self.detector, features)
+        odds = self.linear.probabilities(self.linear.evidence(features))
+        return _strangeness(self.detector.novelty(features), odds)
 
     def limit(self, samples: Floats | float, photo: Mask | bool) -> Floats:
         """The most strangeness that a familiar query has."""
@@ -98,9 +109,9 @@ class DiagnosisClassifier:
     def suggested(self, probabilities: Vectors, samples: Floats | float) -> Mask:
         """The classes that it stands behind, for familiar queries: a conformal set, or none."""
         first = probabilities.argmax(axis=-1)[..., None]
-        likely = (probabilities >= at_size(self.cutoffs, samples)[..., None]) & (probabilities > 0)
+        likely = probabilities >= at_size(self.cutoffs, samples)[..., None]
         listed = likely | (first == np.arange(len(self.confounded)))
-        return np.asarray(listed & ~self.confounded & ~self.confounded[first] & self.has_skill)
+        return np.asarray(listed & self.candidates & ~self.confounded[first] & self.has_skill)
 
     def to_arrays(self) -> Arrays:
         own = {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
@@ -139,18 +150,18 @@ class DiagnosisClassifier:
             return np.asarray(project(asked.units) @ project(stored.units, stored.classes).T)
 
         rows = balanced_sample(examples.classes, CHECKED_TILES)
-        checked, folds, learnt = examples[rows], folds[rows], learnt[rows]
+        checked, folds = examples[rows], folds[rows]
         can_rank = has_skill and not doubtful.any()
         helps = can_rank and ranks_better(checked, space.project(checked.units), folds, reranked)
-        strangeness = np.zeros(len(checked))
-        for fold, model in tried.items():
-            if learnt[ours := folds == fold].any():
-                detector = NoveltyDetector.fit(checked.units[~ours], variations)
-                strangeness[ours] = _strangeness(model, detector, checked.units[ours])
+        # Without a second case of any class, the other classes' cases must set the limit.
+        typical = np.flatnonzero((learnt if learnt[rows].any() else present.any(axis=1))[rows])
+        seen = rows[typical]
+        odds = calibrated(evidence[seen], final.cases - 1, present[seen], calibration[:, 0])
+        novelty = held_out_novelty(checked.units, folds_with_several_hospitals(checked), variations)
         return cls(
             replace(final, calibration=calibration),
             NoveltyDetector.fit(checked.units, variations),
-            fit_limits(checked[learnt], strangeness[learnt]),
+            fit_limits(checked[typical], _strangeness(novelty[typical], odds)),
             cutoffs,
             doubtful,
             np.array(has_skill),
@@ -158,6 +169,5 @@ class DiagnosisClassifier:
         )
 
 
-def _strangeness(linear: Discriminant, detector: NoveltyDetector, features: Vectors) -> Floats:
-    ambiguity = 1 - linear.probabilities(linear.evidence(features)).max(axis=1)
-    return np.asarray(detector.novelty(features) * (1 + _AMBIGUITY_SHARE * ambiguity))
+def _strangeness(novelty: Floats, probabilities: Vectors) -> Floats:
+    return np.asarray(novelty * (1 + _AMBIGUITY_SHARE * (1 - probabilities.max(axis=1))))

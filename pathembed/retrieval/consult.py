@@ -25,6 +25,7 @@ _FEW_CASES = 3
 def run_consult(search: Search, snapshot: Snapshot, learn: bool | None) -> Consultation:
     """Answer a consult. With `learn` None, the ranking is learned if held-out cases gain by it."""
     options, column = search.options, Columns(snapshot).label(search.options.label)
+    options.require_one_ranking(learn)
     selection, parts = search.findable(snapshot), search.parts()
     # A patient may be the first of their age or sex to have a diagnosis. So only what the user
     # rules out by name is not learnt from.
@@ -33,7 +34,7 @@ def run_consult(search: Search, snapshot: Snapshot, learn: bool | None) -> Consu
         for condition in options.conditions
         if condition.operator == "!=" and condition.column in (column, *ID_COLUMNS)
     ]
-    learner = Learner.of(snapshot, column, options.hospital_column) if column else None
+    learner = search.learner(snapshot, column) if column else None
     classifier = learner and learner.classifier(search.select(snapshot, ruled_out), search.encoder)
     if classifier:
         parts = search.judge(parts, partial(_knows, classifier), "anything diagnosed in")
@@ -63,7 +64,7 @@ def run_consult(search: Search, snapshot: Snapshot, learn: bool | None) -> Consu
         hits=replace(hits, queries=[part.view for part in parts]),
         label=column,
         notes=notes,
-        diagnoses=int(np.count_nonzero(classifier.linear.cases)) if classifier else 0,
+        diagnoses=int(classifier.candidates.sum()) if classifier else 0,
         collection=snapshot.layout.folder.name,
         encoder=snapshot.recipe.encoder,
     )
@@ -101,7 +102,13 @@ def _suggest(
     if np.count_nonzero(linear.cases > 1) < 2:
         notes.append("No diagnosis is suggested, as checking that needs two with two cases each.")
     elif np.count_nonzero((linear.cases > 1) & ~classifier.confounded) < 2:
-        notes.append("That leaves too few diagnoses to choose from, so none is suggested.")
+        notes.append(
+            Message(
+                "That leaves too few diagnoses to choose from. Add cases from elsewhere, or rule "
+                "some out with {where}, such as {}!=NAME.",
+                learner.labels.column,
+            )
+        )
     elif not classifier.has_skill:
         tested = Message("at a held-out {}", hospital) if hospital else "on held-out cases"
         advice = Message(" {} holds out only cases.", Option("group", NO_GROUP)) if hospital else ""

@@ -1,7 +1,7 @@
 """`evaluate`: how often a search, and a consult, find a query's diagnosis in other cases."""
 
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -31,13 +31,13 @@ from pathembed.stats.folds import assign_folds
 from pathembed.stats.retrieval_metrics import Summary, case_means, query_scores, summarise
 from pathembed.store.collection import Collection
 from pathembed.store.columns import Columns, require_tiles
-from pathembed.store.groups import Grouping, grouping_of, require_known_groups, require_patients
+from pathembed.store.groups import Grouping, grouping_of, require_patients
 from pathembed.store.integrity import skipping_damaged
 from pathembed.store.selection import Selection, select
 from pathembed.store.snapshot import Snapshot
 from pathembed.support.arrays import Floats, Integers, Mask, numbered
 from pathembed.support.files import as_path
-from pathembed.support.text import some_names
+from pathembed.support.text import some_names, warn_about
 from pathembed.tables.cohort import LABEL, NO_GROUP, Classes, spelling
 from pathembed.tables.conditions import Where
 from pathembed.tables.joining import AnyTable, read_any_table
@@ -116,11 +116,12 @@ class _Trial:
         self._snapshot, self._options, self._encoder = snapshot, options, encoder
         self._source, columns = source, Columns(snapshot)
         self._column = columns.label(options.label, learn) or columns.require(LABEL)
-        self._learner = Learner.of(snapshot, self._column, options.hospital_column)
+        self._learner = Learner.of(snapshot, self._column, options.group, options.across)
         self._learn = learn and columns.require(learn)
         self._selection = select_tiles(snapshot, options.conditions)
         self._grouping = self._held_out_grouping()
         self._across = self._grouping.column if self._grouping else None
+        self._selection = _with_a_group(self._selection, self._grouping)
         self._atlas, self._ids = labelled_tiles(self._selection, self._column, self._grouping)
         if isinstance(source, Table):
             self._asked = labelled_images(source, self._column, self._across, encoder)
@@ -136,16 +137,13 @@ class _Trial:
         if self._source and not options.across:
             return None
         slides = [self._snapshot.slides[at] for at in labelled if self._selection.wanted[at]]
-        grouping = grouping_of(self._snapshot, slides, named := options.across or options.group)
-        if grouping and not named:
-            require_known_groups(grouping)
-        return grouping
+        return grouping_of(self._snapshot, slides, options.across or options.group)
 
     def _tiles_of_another(self, snapshot: Snapshot) -> LabelledTiles:
         require_tiles(snapshot)
         grouping = grouping_of(snapshot, snapshot.slides, self._across or NO_GROUP)
         column = Columns(snapshot).require(self._column)
-        return labelled_tiles(select(snapshot, ()), column, grouping)[0]
+        return labelled_tiles(_with_a_group(select(snapshot, ()), grouping), column, grouping)[0]
 
     def run(self, name: str, differentials: Differentials) -> Evaluation:
         atlas, asked, options, learner = self._atlas, self._asked, self._options, self._learner
@@ -207,7 +205,7 @@ class _Trial:
         for fold in np.unique(folds):
             queries, wanted = np.flatnonzero(folds == fold), self._selection.wanted.copy()
             held_out = np.isin(cases, own_cases[queries]) | np.isin(groups, own_groups[queries])
-            wanted[owners[held_out]] = False
+            wanted[np.isin(snapshot.cases, snapshot.cases[owners[held_out]])] = False
             yield queries, replace(self._selection, wanted=wanted)
 
     def _rankings(
@@ -226,7 +224,7 @@ class _Trial:
             return space_of(self._snapshot, plain=True)
         if not self._learn:
             return self._learner.usual_space(learnt_from)
-        learner = Learner.of(self._snapshot, self._learn, self._options.hospital_column)
+        learner = Learner.of(self._snapshot, self._learn, self._options.group, self._options.across)
         if not (classifier := learner.classifier(learnt_from, self._encoder)):
             raise CollectionError(
                 f"Learning needs two diagnoses in {self._learn}, and several cases."
@@ -252,11 +250,22 @@ class _Trial:
             "acc_by_case": case_means(scores[:, 1], cases),
         }
 
+    def _warn_of_little_left(self) -> None:
+        of_cases = dict(zip(self._atlas.case_ids, self._atlas.groups, strict=True))
+        sizes = Counter(of_cases.values())
+        if self._across and (len(sizes) == 2 or max(sizes.values()) > len(of_cases) / 2):
+            log.warning(
+                "Without its largest %s, the collection has %d of its %d cases to learn from. A "
+                "consult learns from all, and so is likely to refuse fewer queries.",
+                *(self._across, len(of_cases) - max(sizes.values()), len(of_cases)),
+            )
+
     def _check_design(self, left_out: dict[str, int]) -> None:
         """Refuse an evaluation in which nothing can be scored."""
         names, count = some_names(list(left_out)), sum(left_out.values())
         unit, folder = self._across or "case", self._snapshot.layout.folder
         if count < len(self._asked):
+            self._warn_of_little_left()
             if count:
                 log.warning(
                     "%d queries are not searched with, as no other %s has their category: %s.",
@@ -268,7 +277,7 @@ class _Trial:
             advice = Message(
                 "So a category cannot be told from its {}. Add cases from elsewhere, or accept "
                 "figures that may be far too high with {}.",
-                *(unit, Option("across" if self._options.across else "group", NO_GROUP)),
+                *(unit, Option("group", NO_GROUP)),
             )
         raise CollectionError(
             Message(
@@ -277,6 +286,16 @@ class _Trial:
                 *(names, unit, folder, advice),
             )
         )
+
+
+def _with_a_group(selection: Selection, grouping: Grouping | None) -> Selection:
+    """Without the slides whose group is not known, as they might be of any query's."""
+    if not grouping:
+        return selection
+    unknown = [slide_id for slide_id, name in grouping.names.items() if not name]
+    warn_about(f"slides have no {grouping.column}, and are left out", unknown)
+    known = [bool(grouping.names.get(slide.slide_id)) for slide in selection.snapshot.slides]
+    return replace(selection, wanted=selection.wanted & known)
 
 
 def _answerable(

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 
 import numpy as np
@@ -101,7 +101,7 @@ class TileLabels:
     def examples(self, selection: Selection, hospitals: Integers, most: int) -> Examples | None:
         """About `most` selected tiles, or None if they lack two diagnoses.
 
-        `hospitals` has a number for each slide.
+        `hospitals` has a number for each slide, which is 0 where it is not known.
         """
         snapshot, ids = self._snapshot, selection.narrow(self._spread(selection.wanted, most))
         if len(np.unique(classes := self.of(ids))) < 2:
@@ -111,7 +111,7 @@ class TileLabels:
         _, firsts, cases = np.unique(snapshot.cases[owners], return_index=True, return_inverse=True)
         # A patient who was seen at two hospitals counts for one, and so stays in one fold.
         hospitals = hospitals[owners[firsts]][cases]
-        return Examples(units, classes[chosen], cases, hospitals, len(self.names))
+        return _placed(Examples(units, classes[chosen], cases, hospitals, len(self.names)))
 
     def _spread(self, wanted: Mask, most: int) -> Integers:
         """Rising ids of labelled tiles: some from each wanted slide, and of each diagnosis."""
@@ -131,6 +131,17 @@ class TileLabels:
                 chosen = evenly(snapshot.tiles[at] if rows is None else len(rows), share)
                 ids.append(snapshot.first_ids[at] + (chosen if rows is None else rows[chosen]))
         return np.sort(np.concatenate(ids))
+
+
+def _placed(examples: Examples) -> Examples:
+    """Put cases of no known hospital with most of their class, as that is the likeliest place.
+
+    As a hospital of their own, a few of them would seem to tell two hospitals' diagnoses apart.
+    """
+    usual = examples.cases_by_hospital().argmax(axis=1)
+    firsts = np.unique(examples.cases, return_index=True)[1]
+    guesses = usual[examples.classes[firsts]][examples.cases]
+    return replace(examples, hospitals=np.where(examples.hospitals, examples.hospitals, guesses))
 
 
 def _tiles_per_class(most: int, classes: int) -> int:

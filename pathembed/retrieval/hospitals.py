@@ -12,6 +12,7 @@ from pathembed.support.arrays import Integers, Mask, Vectors, numbered, row_leng
 _FOLDS = 5
 # A hospital is held out whole only if this share of each of its diagnoses remains to learn from.
 _LEAST_LEFT = 0.2
+_NEARLY_ALL = 0.9
 _MOST_DIRECTIONS = 32
 # A direction keeps half its variance once hospitals differ along it by this share of the rest.
 _TOLERATED = 0.25
@@ -20,12 +21,12 @@ _TOLERATED = 0.25
 def confounded(examples: Examples) -> Mask:
     """The classes that cannot be told from a hospital.
 
-    They come from one hospital, which shares no class with any other. If that hospital has most of
-    the classes, they are taken as an atlas of one hospital, and can be told from each other.
+    They come from one hospital, which shares no class with any other. If that hospital has nearly
+    all cases, its classes are taken as an atlas of one hospital, with a few visitors.
     """
-    present = examples.cases_by_hospital() > 0
+    present = (counts := examples.cases_by_hospital()) > 0
     isolated = ~present[present.sum(axis=1) > 1].any(axis=0)
-    is_main = 2 * present.sum(axis=0) > present.any(axis=1).sum()
+    is_main = counts.sum(axis=0) >= _NEARLY_ALL * counts.sum()
     return np.asarray(present[:, isolated & ~is_main].any(axis=1))
 
 
@@ -37,6 +38,13 @@ def folds_of(examples: Examples) -> Integers:
     by_case = np.isin(examples.cases, examples.cases[needed])
     units = np.where(by_case, counts.shape[1] + examples.cases, examples.hospitals)
     return assign_folds(units, examples.classes, _FOLDS)
+
+
+def folds_with_several_hospitals(examples: Examples) -> Integers:
+    """For learning how hospitals differ. One alone cannot show that, so two are split by case."""
+    if len(np.unique(examples.hospitals)) > 2:
+        return folds_of(examples)
+    return assign_folds(examples.cases, examples.classes, _FOLDS)
 
 
 def class_and_hospital_effects(examples: Examples, vectors: Vectors) -> tuple[Vectors, Vectors]:
@@ -90,18 +98,14 @@ class CorrectedSpace(Space):
 
 def corrected_space(examples: Examples, space: Space) -> CorrectedSpace | None:
     """A correction for hospitals, if held-out ones find their diagnosis more often with it."""
-    hospitals = len(np.unique(examples.hospitals))
-    if hospitals < 2:
+    if not np.ptp(examples.hospitals):
         return None
-    # One hospital alone shows no difference, so of two only cases can be held out.
-    units = examples.hospitals if hospitals > 2 else examples.cases
-    folds = assign_folds(units, examples.classes, _FOLDS)
 
     def reranked(fold: int, asked: Examples, stored: Examples) -> Vectors:
         tried = _correction(stored, space)
         return np.asarray(tried.project(asked.units) @ tried.project(stored.units).T)
 
-    vectors = space.project(examples.units)
+    vectors, folds = space.project(examples.units), folds_with_several_hospitals(examples)
     helps = ranks_better(examples, vectors, folds, reranked, across_hospitals=True)
     return _correction(examples, space) if helps else None
 

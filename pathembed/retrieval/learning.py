@@ -55,21 +55,34 @@ class LearnedSpace(Space):
 
 
 class Learner:
-    """Learns the diagnoses in a `column`. `group` names the hospital's column, as for a study."""
+    """Learns the diagnoses in a `column`.
 
-    def __init__(self, snapshot: Snapshot, column: str, group: str | None) -> None:
+    The hospital is found as for a study, unless `group` names its column. If none is found, the
+    column `across` stands in for it.
+    """
+
+    def __init__(
+        self, snapshot: Snapshot, column: str, group: str | None, across: str | None
+    ) -> None:
         self._snapshot, self._space = snapshot, space_of(snapshot)
         self.labels = TileLabels(snapshot, column)
         labelled = [snapshot.slides[at] for at in self.labels.labelled_slides()]
         self.grouping = grouping_of(snapshot, labelled, group)
+        if across and not (group or self.grouping):
+            self.grouping = grouping_of(snapshot, labelled, across)
         names = self.grouping.names if self.grouping else {}
-        self._hospitals = numbered([names.get(slide.slide_id, "") for slide in snapshot.slides])
-        self._name = hashlib.sha256(repr((column, group)).encode()).hexdigest()[:16]
+        written = [names.get(slide.slide_id, "") for slide in snapshot.slides]
+        self._hospitals = numbered(["", *written])[1:]
+        key = column, self.grouping and self.grouping.column
+        self._name = hashlib.sha256(repr(key).encode()).hexdigest()[:16]
         self._of_parts = Cache(_PARTS_REMEMBERED)
 
     @classmethod
-    def of(cls, snapshot: Snapshot, column: str, group: str | None) -> "Learner":
-        return snapshot.cached(("learner", column, group), partial(cls, snapshot, column, group))
+    def of(
+        cls, snapshot: Snapshot, column: str, group: str | None, across: str | None
+    ) -> "Learner":
+        key = column, group, across
+        return snapshot.cached(("learner", key), partial(cls, snapshot, *key))
 
     def classifier(self, selection: Selection, encoder: QueryEncoder) -> DiagnosisClassifier | None:
         """Fitted to the selection's labelled tiles. None if they lack two diagnoses."""

@@ -80,13 +80,19 @@ class NoveltyDetector:
     ) -> Self:
         """One that is scaled so that nearly all tiles of held-out cases stay under 1."""
         units, folds = unit_rows(features), assign_folds(cases, np.zeros_like(cases), _FOLDS)
-        held_out = [
-            cls.fit(units[folds != fold], variations).novelty(units[folds == fold])
-            for fold in np.unique(folds)
-        ]
-        limit = np.percentile(np.concatenate(held_out), _PASSED_PERCENT, method="higher")
+        held_out = held_out_novelty(units, folds, variations)
+        limit = np.percentile(held_out, _PASSED_PERCENT, method="higher")
         fitted = cls.fit(units, variations)
         return replace(fitted, distances=fitted.distances * max(float(limit), 1e-6))
+
+
+def held_out_novelty(units: Vectors, folds: Integers, variations: Vectors | None) -> Floats:
+    """Each tile's novelty to the other folds. It is infinite if there is only one."""
+    novelty = np.full(len(units), np.inf)
+    for fold in np.unique(folds) if folds.any() else ():
+        ours = folds == fold
+        novelty[ours] = NoveltyDetector.fit(units[~ours], variations).novelty(units[ours])
+    return novelty
 
 
 def novelty_detector(

@@ -142,9 +142,9 @@ class Results:
 class Consultation(Tabular):
     """The `hits` of a query, and the diagnoses that are suggested for it, the likeliest first.
 
-    The `suggestions` hold the true one about nine times in ten, if it is among the `diagnoses` that
-    were learnt from the column `label`. There are none if the query is not `familiar`, or if the
-    collection cannot back any. `notes` say why not, and what else limits the answer.
+    The `suggestions` hold the true one about nine times in ten, if it is among the `diagnoses` of
+    the column `label` that can be suggested. There are none if the query is not `familiar`, or if
+    the collection cannot back any. `notes` say why not, and what else limits the answer.
     """
 
     familiar: bool
@@ -164,8 +164,8 @@ class Consultation(Tabular):
         if not self.suggestions:
             return None
         return (
-            f"If the true diagnosis is among the {self.diagnoses} that were learnt, it is listed "
-            "here about nine times in ten. The probabilities take them to be equally common."
+            f"If the true diagnosis is among the {self.diagnoses} that can be suggested, it is "
+            "listed about nine times in ten. The probabilities take them to be equally common."
             + (" The filters narrow only the hits." if self.hits.filters else "")
         )
 

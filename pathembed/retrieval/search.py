@@ -28,7 +28,9 @@ from pathembed.store.selection import Selection
 from pathembed.store.snapshot import Snapshot
 from pathembed.support.arrays import Vectors
 from pathembed.support.text import some_names
+from pathembed.tables.cohort import NO_GROUP
 from pathembed.tables.conditions import Condition, Where, conditions_of
+from pathembed.tables.reading import column_name
 from pathembed.tissue.model import TISSUE_CLASS
 from pathembed.tissue.tile_classes import select_tiles
 
@@ -65,7 +67,7 @@ class SearchOptions:
     label: str | None = None
     """The column of the diagnoses, if it is not `diagnosis`, `label` or `category`."""
     group: str | None = None
-    """The column of the hospital, or "none". By default it is `across`, or found as for a study."""
+    """The column of the hospital, or "none". By default it is found as for a study."""
     plain: bool = False
     """Rank by raw cosine."""
     expand: bool = False
@@ -74,6 +76,8 @@ class SearchOptions:
     """Scan the feature files in place of asking the index."""
 
     def __post_init__(self) -> None:
+        if self.across and column_name(self.across) == NO_GROUP:
+            raise UsageError(Message("{across} takes a column. {group:none} ignores hospitals."))
         if self.k < 1:
             raise UsageError(Message("{k} must be 1 or more, not {}.", self.k))
         if self.by not in get_args(By):
@@ -87,16 +91,12 @@ class SearchOptions:
     def box(self) -> Box | None:
         return None if self.region is None else Box.of(self.region)
 
-    @property
-    def hospital_column(self) -> str | None:
-        return self.group or self.across
-
     @cached_property
     def conditions(self) -> list[Condition]:
         of_tissue = conditions_of({TISSUE_CLASS: self.tissue} if self.tissue else ())
         return [*conditions_of(self.where), *of_tissue]
 
-    def require_one_ranking(self, learn: str | None) -> None:
+    def require_one_ranking(self, learn: str | bool | None) -> None:
         if learn and self.plain:
             raise UsageError(Message("{learn} and {plain} are two rankings. Choose one."))
 
@@ -154,18 +154,21 @@ class Search:
         if not learn:
             return self.rank(parts, selection, self.usual_space(snapshot))
         column = Columns(snapshot).require(learn)
-        learner = Learner.of(snapshot, column, self.options.hospital_column)
+        learner = self.learner(snapshot, column)
         if not (classifier := learner.classifier(self.select(snapshot, ()), self.encoder)):
             raise CollectionError(f"Learning needs two diagnoses, and {column} has fewer.")
         return self.rank(parts, selection, learner.learned_space(classifier))
 
+    def learner(self, snapshot: Snapshot, column: str) -> Learner:
+        return Learner.of(snapshot, column, self.options.group, self.options.across)
+
     def usual_space(self, snapshot: Snapshot) -> Space:
         """The centred space, without what hospitals add to it where that is known to help."""
-        options, group = self.options, self.options.hospital_column
-        is_corrected = not options.plain and _grouping(snapshot, group)
+        options = self.options
+        is_corrected = not options.plain and (options.across or _grouping(snapshot, options.group))
         if not (is_corrected and (column := Columns(snapshot).label(options.label))):
             return space_of(snapshot, plain=options.plain)
-        return Learner.of(snapshot, column, group).usual_space(select_tiles(snapshot, ()))
+        return self.learner(snapshot, column).usual_space(select_tiles(snapshot, ()))
 
     @cached_property
     def own_case(self) -> str | None:
@@ -268,8 +271,8 @@ class Search:
     ) -> tuple[Vectors, str | None]:
         ranking = Ranking(space, query[None], selection.snapshot, "tile", EXPANSION_TILES)
         caveat = score_candidates(ranking, selection, self._index, exact=self.options.exact)
-        nearest = selection.snapshot.vectors(np.sort(ranking.best()[0]))
-        return expanded(query, space.project(nearest)), caveat
+        ids = np.sort(ranking.best()[0])
+        return expanded(query, space.project_stored(selection.snapshot.vectors(ids), ids)), caveat
 
 
 def _grouping(snapshot: Snapshot, column: str | None) -> Grouping | None:

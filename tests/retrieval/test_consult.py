@@ -3,6 +3,7 @@
 from collections import Counter
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import pathembed
@@ -190,3 +191,37 @@ def test_the_limit_is_as_strict_with_fewer_tiles_than_dimensions():
     stored, new = (5 + spread * random.normal(size=(it, 256)) for it in (100, 500))
     novelty = NoveltyDetector.with_limit(stored, np.arange(100)).novelty(new)
     assert np.mean(novelty <= 1) >= 0.9 and np.median(novelty) > 0.78
+
+
+def test_with_one_case_of_each_diagnosis_a_stranger_is_still_one(tmp_path):
+    folder, bags = atlas_of(tmp_path, dict.fromkeys("ABCR", 1))
+    answer = pathembed.consult(folder, bags["A00"][0] + np.tile([30, -30], DIM // 2))
+    assert not answer.familiar
+    pathembed.write_hits_csv(answer.hits, tmp_path / "hits.csv")
+    for table in (pd.read_csv(tmp_path / "hits.csv"), answer.hits.to_frame()):
+        assert table["refused"].str.contains("unlike anything diagnosed").all()
+
+
+def test_a_slide_is_shown_by_the_tile_that_set_it_apart_and_not_by_its_fat(tmp_path):
+    random = np.random.default_rng(10)
+    fat = 12 * random.normal(size=DIM) + random.normal(0, 0.1, (10, DIM))
+    kinds = 3 * random.normal(size=(6, DIM))
+    tissue = [kinds[at % 6] + random.normal(size=(20, DIM)) for at in range(24)]
+    make_collection(tmp_path, {f"s{at:02}": np.r_[fat, it] for at, it in enumerate(tissue)})
+    hits = found(pathembed.search(tmp_path, slide="s00", by="case", k=3))
+    assert sorted(name for name, _ in hits) == ["s06", "s12", "s18"]
+    assert all(row >= len(fat) for _, row in hits)
+
+
+def test_the_report_has_every_hit_filter_and_note(even, tmp_path):
+    answer = pathembed.consult(even[0], slide="A00", k=12, where=["lottery=A,Z", "same=x"])
+    pathembed.write_consultation(answer, tmp_path / "report.html")
+    report = (tmp_path / "report.html").read_text()
+    assert report.count("<figure") == 12 + 1
+    for text in (
+        "lottery=A,Z; same=x",
+        "Nothing has lottery=Z",
+        "among the 3 ",
+        answer.hits.ranking,
+    ):
+        assert text in report

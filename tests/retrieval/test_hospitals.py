@@ -32,8 +32,11 @@ def atlas_of(folder, counts, index=False):
     for cell, count in counts.items():
         diagnosis, hospital = cell.split()
         for at in range(count):
-            bags[name := f"{diagnosis}-{hospital}-{at}"] = patient(diagnosis, hospital, random)
-            columns[name] = {"diagnosis": diagnosis, "hospital": hospital}
+            bags[name := f"{diagnosis}-{hospital}-{at}"] = patient(diagnosis, hospital[0], random)
+            columns[name] = {
+                "diagnosis": diagnosis,
+                "hospital": "" if "?" in hospital else hospital,
+            }
     return make_collection(folder, bags, columns, index=index).folder
 
 
@@ -49,19 +52,23 @@ def firsts(answers):
     return [answer.suggestions[0] for answer in answers if answer.suggestions]
 
 
-@pytest.mark.parametrize("cells", [["benign P", "cancer Q"], ["benign P", "benign R", "cancer Q"]])
-def test_a_diagnosis_that_cannot_be_told_from_its_hospital_gets_no_probability(tmp_path, cells):
-    folder = atlas_of(tmp_path, dict.fromkeys(cells, 15))
+@pytest.mark.parametrize(
+    "more", [{}, {"benign R": 15}, {"rare P": 15}, {"benign P?": 2, "cancer Q?": 2}], ids=str
+)
+def test_a_diagnosis_that_cannot_be_told_from_its_hospital_gets_no_probability(tmp_path, more):
+    folder = atlas_of(tmp_path, {"benign P": 15, "cancer Q": 15} | more)
     fooled = firsts(consults(folder, "cancer", "P", group="none"))
-    assert sum(it.label == "benign" and it.probability > 0.8 for it in fooled) > 15
+    assert sum(it.label != "cancer" for it in fooled) > 15
     for hospital in "PQ":
         answers = consults(folder, "cancer", hospital)
         assert not firsts(answers)
         assert all("comes from one hospital" in it.notes[0] for it in answers if it.familiar)
+    with Atlas(folder) as atlas:
+        assert not atlas.consult(slide="benign-P-0", across="case_id").suggestions
 
 
 def test_evaluate_refuses_an_atlas_whose_diagnoses_are_its_hospitals(tmp_path):
-    folder = atlas_of(tmp_path, {"benign P": 15, "cancer Q": 15})
+    folder = atlas_of(tmp_path, {"benign P": 15, "cancer Q": 15, "benign P?": 1, "cancer Q?": 1})
     with pytest.raises(CollectionError, match="cannot be told from its hospital"):
         evaluate(folder)
     assert evaluate(folder, group="none").suggestions["query"].top1 > 0.85

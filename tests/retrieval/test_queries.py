@@ -1,5 +1,7 @@
 import json
 import re
+import shutil
+from contextlib import closing
 
 import numpy as np
 import pandas as pd
@@ -12,9 +14,14 @@ from pathembed.atlas import Atlas
 from pathembed.cli.main import main
 from pathembed.embedding.embed import embed
 from pathembed.errors import SlideError, UsageError
+from pathembed.retrieval.evaluation import evaluate
 from pathembed.retrieval.queries import QueryImage
+from pathembed.retrieval.query_encoding import QueryEncoder
 from pathembed.retrieval.results import write_hits_geojson
+from pathembed.retrieval.variations import variations_of
 from pathembed.slides.geometry import Box
+from pathembed.store.collection import Collection
+from pathembed.support.arrays import unit_rows
 from tests.support.models import tiny_entry
 from tests.support.photos import heic, through_eyepiece
 from tests.support.slides import tissue_image, write_svs
@@ -195,3 +202,37 @@ def test_a_table_of_photos_is_scored_as_search_ranks_them(searcher, folder, tmp_
     (tmp_path / "photos.csv").write_text("\n".join(rows))
     answer = run(folder, "evaluate", "--queries", tmp_path / "photos.csv", "--by", "tile", "--json")
     assert json.loads(answer.stdout)["mean_acc"] == np.mean(right)
+
+
+def test_dataframes_are_embedded_and_evaluated_as_their_files_are(searcher, folder, tmp_path):
+    Image.fromarray(PIXELS["a"][224:896, 448:1120]).save(path := tmp_path / "field.png")
+    photos = pd.DataFrame({"path": [path], "diagnosis": "Wart", "objective": "20x", "case_id": 7})
+    options = {"repository": folder / "models"}
+    scored = evaluate(
+        folder / "atlas", queries=photos, by="tile", html=tmp_path / "r.html", **options
+    )
+    hits = searcher.search(path, objective="20×")
+    assert len(hits.queries[0].tiles) == 9
+    assert scored.to_frame().loc[0, "mean_acc"] == hits.diagnoses()["Wart"]
+    assert "Retrieval report" in (tmp_path / "r.html").read_text()
+    report = embed(photos, tmp_path / "new", encoder="tiny", index=False, **options)
+    assert report.to_frame().loc[0, "embedded"] == 1
+    assert Atlas(tmp_path / "new").slides().loc[0, ["case_id", "diagnosis"]].tolist() == [
+        "7",
+        "Wart",
+    ]
+
+
+def test_what_a_stain_or_camera_does_is_measured_once_on_the_collections_own_tiles(folder, caplog):
+    shutil.rmtree(folder / "atlas" / "cache", ignore_errors=True)
+    for _ in range(2):
+        collection = Collection(folder / "atlas")
+        encoder = QueryEncoder(collection, triton=None, device="cpu", repository=folder / "models")
+        with closing(encoder), caplog.at_level("INFO"):
+            before, after = variations_of(collection.snapshot(), encoder)
+    assert caplog.text.count("another stain or camera") == 1
+    stored = np.concatenate([collection.read(name).features for name in "abc"])
+    assert len(before) == 128 and (before @ unit_rows(stored).T).max(axis=1) == pytest.approx(
+        1, abs=1e-5
+    )
+    assert (np.linalg.norm(after - before, axis=1) > 1e-4).all()

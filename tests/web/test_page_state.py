@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 
 from pathembed.web.app import create_app
 from tests.support.collections import random_bags
+from tests.support.slides import tissue_texture
 from tests.web.driving import (
     BOTH_SIZES,
     HITS,
@@ -73,7 +74,7 @@ def test_back_and_reload_return_to_each_query_and_view(open_page, site):
     button(page, "Search this view").click()
     expect(page.locator("#queries")).to_contain_text("a region of")
     page.reload()
-    expect(page.locator(HITS)).to_have_count(3)
+    expect(page.locator(HITS)).to_have_count(7)  # Another patient, so the filters are gone.
     page.go_back()
     view_is_back()
     button(page, "← Back").click()
@@ -154,21 +155,42 @@ def test_new_metadata_reaches_filters_hits_and_the_viewer(open_page, own_example
         expect(page.locator("#viewer")).not_to_contain_text("Wart")
 
 
-def test_a_consult_shows_its_suggestions_its_tiles_and_its_doubts(open_page, site, example):
+def test_a_consult_shows_its_tiles_and_its_doubts(open_page, site):
     page = open_page(site)
-    (path := example.folder / "field.png").write_bytes(encoded(pixels_of(3)[224:896, 448:1120]))
-    add(page, path.read_bytes())
+    add(page, pixels_of(3)[224:896, 448:1120])
     page.get_by_label("Objective").select_option("20")
     expect(page.locator(".crop-tiles span")).to_have_count(9)
-    best = example.command("consult", path, "--objective", 20)["suggestions"][0]
-    expect(page.locator(".suggestions li").first).to_contain_text(best["label"])
-    expect(page.locator(".suggestions li").first).to_contain_text(f"{best['probability']:.0%}")
+    expect(page.locator(".consult")).to_contain_text("no better than chance")
 
     add(page, np.full((224, 224, 3), 240, np.uint8), "glass.png")
     expect(page.locator(".consult")).to_contain_text("glass.png shows no tissue. It is left out.")
     button(page, "Remove query.png").click()
     expect(page.locator("#status")).to_have_text("Nothing like this here")
     expect(page.locator(".suggestions, .summary")).to_have_count(0)
+
+
+def test_filters_leave_the_suggestion_alone_and_end_with_their_case(open_page, example, tmp_path):
+    rows = ["path,diagnosis,case_id,sex"]
+    for at in range(12):
+        tint, diagnosis, sex = (((1, 1, 1), "Wart", "F"), ((0.6, 0.9, 1), "Cyst", "M"))[at % 2]
+        pixels = (tissue_texture(224, 224, seed=at) * tint).astype(np.uint8)
+        (path := tmp_path / f"{at}.png").write_bytes(encoded(pixels))
+        rows.append(f"{path},{diagnosis},case-{at},{sex}")
+    (tmp_path / "table.csv").write_text("\n".join(rows))
+    (own := Example(tmp_path, example.repository)).embed(tmp_path / "table.csv")
+    best = own.command("consult", tmp_path / "0.png")["suggestions"][0]
+    with running(own.app()) as address:
+        page = open_page(address)
+        for leave in ("New case", "Remove query.png"):
+            add(page, (tmp_path / "0.png").read_bytes())
+            expect(page.locator(HITS)).to_have_count(12)
+            page.locator("#columns details", has_text="Sex").evaluate("it => (it.open = true)")
+            page.locator("""[name='["sex","M"]']""").check()
+            expect(page.locator(HITS)).to_have_count(6)
+            expect(page.locator(".suggestions li").first).to_contain_text("Wart")
+            expect(page.locator(".suggestions li").first).to_contain_text(f"{best['probability']:.0%}")
+            button(page, leave).click()
+            expect(page).to_have_url(f"{address}/#search")
 
 
 def test_hits_are_saved_as_a_report_a_table_and_shapes(open_page, site):

@@ -85,8 +85,7 @@ function showAnswer(found) {
   query.showSearched(found.queries);
   fill(byId("query-strip"), query.queryPictures());
   if (!hits.length) {
-    const suggested = found.suggestions.length > 0 && gallery(found, question.by);
-    return showTrouble("No matches", notices, suggested, nothingFound());
+    return showTrouble("No matches", notices, gallery(found, question.by), nothingFound());
   }
   const content = [notices, gallery(found, question.by), downloads()];
   if (familiar) show(count(hits.length, `similar ${question.by}`), content);
