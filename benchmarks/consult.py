@@ -22,7 +22,7 @@ import pathembed
 from pathembed.retrieval.evaluation_results import figure, suggestion_lines
 from pathembed.slides.images import load_image
 
-STEPS = ("atlases", "missing", "hospitals", "confounded")
+STEPS = ("kather", "oral", "four-organs", "mitoses", "missing", "hospitals", "confounded")
 ATLAS_ORGANS = ["lung", "breast", "kidney", "prostate"]
 CHANGED_CASES = 10
 
@@ -43,7 +43,8 @@ def changed(tiles):
 def report(name, answers, truths):
     answered = [(it.suggestions, truth) for it, truth in zip(answers, truths, strict=True)]
     answered = [(suggested, truth) for suggested, truth in answered if suggested]
-    line = f"  {name}: {len(answered) / len(answers):.0%} of {len(answers)} get a suggestion"
+    familiar, share = np.mean([it.familiar for it in answers]), len(answered) / len(answers)
+    line = f"  {name}: of {len(answers)}, {familiar:.0%} are familiar and {share:.0%} answered"
     if answered and any(truths):
         right = np.mean([suggested[0].label == truth for suggested, truth in answered])
         sure = np.mean([suggested[0].probability for suggested, _ in answered])
@@ -160,11 +161,11 @@ def main():
             "TCGA organs at the atlas's scale": small.query("label != 'breast'"),
         },
     }
-    for name, table in tables.items() if "atlases" in options.only else ():
-        group = "scanner" if "scanner" in table else None
-        try_atlas(folders[name], table, strangers[name], count, group)
-    for name in ("kather", "four-organs") if "missing" in options.only else ():
-        try_missing(folders[name], tables[name])
+    for name in (name for name in tables if name in options.only):
+        group = "scanner" if "scanner" in tables[name] else None
+        try_atlas(folders[name], tables[name], strangers[name], count, group)
+    if "missing" in options.only:
+        try_missing(folders["kather"], tables["kather"])
     if "hospitals" in options.only:
         try_hospitals(folders["mitoses"], "label", "scanner")
         try_hospitals(consult_data.lung(data / "tcga-lung", work), "oncotree_code", "hospital")

@@ -4,11 +4,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pathembed.errors import CohortError, Message
+from pathembed.errors import CohortError, Message, UsageError
 from pathembed.stats.intervals import Estimate, Interval, proportion, ratio_of_sums
 from pathembed.stats.linear import held_out_recalls
 from pathembed.stats.neighbours import nearest
 from pathembed.store.columns import Columns, cells_of_slides
+from pathembed.store.groups import Grouping, grouping_of
 from pathembed.store.means import sampled_means
 from pathembed.store.snapshot import Snapshot
 from pathembed.support.arrays import Integers, Vectors, evenly, numbered, unit_rows
@@ -79,15 +80,23 @@ class BatchEffect:
 def batch_columns(snapshot: Snapshot, batch: str, label: str | None) -> list[str]:
     """The batch's column, and the diagnosis's if there is one."""
     columns = Columns(snapshot)
-    batch = columns.require(batch)
+    batch = _batches(snapshot, batch).column
     present = {name for slide in snapshot.slides for name in slide.metadata} - {batch}
     diagnosis = label_column(present, label)
     return [batch, columns.require(diagnosis)] if diagnosis else [batch]
 
 
+def _batches(snapshot: Snapshot, column: str) -> Grouping:
+    """As for a study, `hospital` may also be read from barcodes."""
+    if not (grouping := grouping_of(snapshot, snapshot.slides, column)):
+        raise UsageError(Message("{batch} takes a column, such as the hospital."))
+    return grouping
+
+
 def batch_effect(snapshot: Snapshot, columns: list[str]) -> BatchEffect:
     """Measure it on the slides that have tiles, and a value in each of the `columns`."""
-    written = [cells_of_slides(snapshot, column) for column in columns]
+    written = [list(_batches(snapshot, columns[0]).names.values())]
+    written += [cells_of_slides(snapshot, column) for column in columns[1:]]
     cells = np.array([Classes(texts).numbers(texts) for texts in written])
     means = sampled_means(snapshot)
     rows = np.flatnonzero((cells >= 0).all(axis=0) & (snapshot.tiles > 0))

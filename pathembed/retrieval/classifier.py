@@ -30,6 +30,7 @@ _DIAGNOSIS_SHARE = 0.6
 # Other organs, and diagnoses that the atlas lacks, tend to fall between those that it has. So a
 # tile's novelty is raised by this share of the probability that its likeliest diagnosis lacks.
 _AMBIGUITY_SHARE = 0.25
+_LEAST_NARROWED = 0.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,9 +141,7 @@ class DiagnosisClassifier:
         fair = learnt & ~doubtful[examples.classes]
         tested, held_out = examples[fair], (evidence[fair], final.cases - 1, present[fair])
         calibration, cutoffs = fit_calibration(tested, *held_out)
-        right = calibrated(*held_out, calibration[:, 0]).argmax(axis=1) == tested.classes
-        chance = 1 / present[fair].sum(axis=1)
-        has_skill = len(np.unique(tested.classes)) > 1 and tested.shows(right - chance)
+        has_skill = _has_skill(tested, calibrated(*held_out, calibration[:, 0]), cutoffs)
         tried = {fold: replace(model, calibration=calibration) for fold, model in tried.items()}
 
         def reranked(fold: int, asked: Examples, stored: Examples) -> Vectors:
@@ -167,6 +166,16 @@ class DiagnosisClassifier:
             np.array(has_skill),
             np.array(helps),
         )
+
+
+def _has_skill(tested: Examples, probabilities: Vectors, cutoffs: Floats) -> bool:
+    """Whether the held-out `probabilities` beat chance, and their sets ever leave a class out."""
+    if len(np.unique(tested.classes)) < 2:
+        return False
+    choices = np.count_nonzero(probabilities, axis=1)
+    right = probabilities.argmax(axis=1) == tested.classes
+    narrowed = np.count_nonzero(probabilities >= cutoffs.max(), axis=1) < choices
+    return tested.shows(right - 1 / choices) and tested.weights() @ narrowed > _LEAST_NARROWED
 
 
 def _strangeness(novelty: Floats, probabilities: Vectors) -> Floats:

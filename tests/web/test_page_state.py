@@ -187,8 +187,8 @@ def test_filters_leave_the_suggestion_alone_and_end_with_their_case(open_page, e
             page.locator("#columns details", has_text="Sex").evaluate("it => (it.open = true)")
             page.locator("""[name='["sex","M"]']""").check()
             expect(page.locator(HITS)).to_have_count(6)
-            expect(page.locator(".suggestions li").first).to_contain_text("Wart")
-            expect(page.locator(".suggestions li").first).to_contain_text(f"{best['probability']:.0%}")
+            for text in ("Wart", f"{best['probability']:.0%}"):
+                expect(page.locator(".suggestions li").first).to_contain_text(text)
             button(page, leave).click()
             expect(page).to_have_url(f"{address}/#search")
 
