@@ -22,7 +22,7 @@ from pathembed.store.collection import Collection
 from pathembed.store.features import FeatureHeader
 from pathembed.store.records import SlideInfo, StoredSlide
 from pathembed.support.file_names import TIFF_SUFFIXES
-from pathembed.support.files import explained
+from pathembed.support.files import explained, is_same_digest
 from pathembed.support.text import warn_about
 
 PATCHES_PER_FILE = 2048
@@ -208,7 +208,7 @@ def _job_for(
     if annotations:
         settings["annotations"] = hashlib.sha256(annotations.read_bytes()).hexdigest()
     if stored and stored.path != path:
-        if stored.digest != digest_of(source):
+        if not is_same_digest(stored.digest, digest_of(source)):
             raise _id_taken(source, stored.path)
         selection.moved.append((source.id, path, stamp))
         stored = replace(stored, path=path, stamp=stamp)
@@ -219,7 +219,7 @@ def _job_for(
     if stored and finished and _has_same_tiles(stored, source, settings, request):
         return None
     digest, like = digest_of(source), request.like.folder if request.like else None
-    if like and (template is None or template.digest != digest):
+    if like and (template is None or not is_same_digest(template.digest, digest)):
         raise SlideError(
             Message(
                 "{} has no tiles of {} as it is now. Embed it there first, or leave out {like}.",
@@ -266,7 +266,7 @@ def _keep_earlier_choices(
         )
     if source.mpp or before.get("scale") != "given":
         return source
-    if digest != stored.digest:
+    if not is_same_digest(digest, stored.digest):
         raise SlideError(
             f"{source.id!r} was given {stored.mpp} µm/px, and its file has changed since. Give its "
             "scale in a table's `mpp` column, or `pathembed remove` it first to use the file's."

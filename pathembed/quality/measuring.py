@@ -10,7 +10,7 @@ import numpy as np
 from pathembed.errors import CollectionError, SlideError
 from pathembed.slides.focus import Focus, focus_of, read_focus, unmeasured
 from pathembed.slides.overview import appearance_of, read_overview
-from pathembed.slides.tiling import TilePlan
+from pathembed.slides.tiling import TilePlan, Tiling
 from pathembed.slides.tissue import detect
 from pathembed.store.cache import Arrays
 from pathembed.store.measures import SAMPLED_TILES, Measures, read_measures, write_measures
@@ -72,8 +72,8 @@ def _measure_slide(snapshot: Snapshot, stored: StoredSlide, known: Measures | No
         if known:
             appearance = known.appearance
         else:
-            overview = read_overview(slide)
-            appearance = appearance_of(overview, detect(overview.pixels, overview.mpp))
+            overview, rule = read_overview(slide), (snapshot.recipe.tiling or Tiling()).tissue_rule
+            appearance = appearance_of(overview, detect(overview.pixels, overview.mpp, rule))
         if coords is not None:
             focus[rows] = read_focus(slide, TilePlan(coords[rows], sizes[rows]))
     measures = Measures(appearance, focus, sampled=True)

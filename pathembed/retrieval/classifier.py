@@ -153,7 +153,7 @@ class DiagnosisClassifier:
         can_rank = has_skill and not doubtful.any()
         helps = can_rank and ranks_better(checked, space.project(checked.units), folds, reranked)
         # Without a second case of any class, the other classes' cases must set the limit.
-        typical = np.flatnonzero((learnt if learnt[rows].any() else present.any(axis=1))[rows])
+        typical = np.flatnonzero(learnt[rows] if learnt[rows].any() else present[rows].any(axis=1))
         seen = rows[typical]
         odds = calibrated(evidence[seen], final.cases - 1, present[seen], calibration[:, 0])
         novelty = held_out_novelty(checked.units, folds_with_several_hospitals(checked), variations)

@@ -1,4 +1,4 @@
-"""Finding the bright disc in a photo taken through an eyepiece."""
+"""Finding the picture in a photo: an eyepiece's bright disc, or what lies between black bars."""
 
 import math
 from dataclasses import dataclass
@@ -29,6 +29,9 @@ _DARK_OUTSIDE = 0.95
 # The surround of a disc is near black, and flat. Dense tissue is purple, and grainy.
 _SURROUND_LEVEL = 0.25
 _SURROUND_GRAIN = 4.0
+# Phones draw their bars in black or in a very dark grey.
+_BAR_LEVEL, _BAR_SHARE = 48, 0.85
+_THINNEST_BARS, _LEAST_PICTURE_PX = 0.02, 32
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,26 @@ def find_disc(pixels: Pixels) -> Disc | None:
         if disc and _is_eyepiece(disc, light, lit, float(brightest)):
             return Disc((disc.x + 0.5) * shrink, (disc.y + 0.5) * shrink, disc.radius * shrink)
     return None
+
+
+def between_bars(pixels: Pixels) -> Box:
+    """The picture in a screenshot, without the black bars around it. Else the whole image."""
+    height, width = pixels.shape[:2]
+    step = max(1, min(height, width) // _WORKING_PX)
+    top, bottom = _longest_lit_run(pixels[:, ::step])
+    left, right = _longest_lit_run(pixels[top:bottom:step].swapaxes(0, 1))
+    return Box(left, top, right - left, bottom - top)
+
+
+def _longest_lit_run(pixels: Pixels) -> tuple[int, int]:
+    """The most rows in a row that are no bar. A bar may hold a clock and some buttons."""
+    light = np.maximum(np.maximum(pixels[..., 0], pixels[..., 1]), pixels[..., 2])
+    is_lit = (light < _BAR_LEVEL).mean(axis=1) < _BAR_SHARE
+    starts, stops = np.flatnonzero(np.diff(is_lit, prepend=False, append=False)).reshape(-1, 2).T
+    lengths = stops - starts
+    if not _LEAST_PICTURE_PX <= lengths.max(initial=0) <= (1 - _THINNEST_BARS) * len(pixels):
+        return 0, len(pixels)
+    return int(starts[lengths.argmax()]), int(stops[lengths.argmax()])
 
 
 def _rim_points(lit: NDArray[np.bool_]) -> NDArray[np.float64]:

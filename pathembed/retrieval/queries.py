@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from PIL import Image, ImageOps
 
 from pathembed.errors import Message, ScaleError, SlideError, UsageError
-from pathembed.retrieval.eyepiece import Disc, find_disc
+from pathembed.retrieval.eyepiece import Disc, between_bars, find_disc
 from pathembed.retrieval.hits import VIEW_PX, QueryView
 from pathembed.slides import formats
 from pathembed.slides.colour import over_white
@@ -33,6 +33,7 @@ from pathembed.store.records import Footprints
 from pathembed.support.arrays import Integers, Pixels, Vectors, evenly
 from pathembed.support.file_names import (
     IMAGE_SUFFIXES,
+    KNOWN_SUFFIXES,
     SLIDE_SUFFIXES,
     TIFF_SUFFIXES,
     strip_slide_extension,
@@ -59,9 +60,9 @@ class QueryImage:
     """An image file, its bytes, a PIL image, or uint8 RGB pixels.
 
     `crop` is in pixels of the upright image. Without it, an eyepiece photo is cropped to the
-    square in its disc and any other image is used whole. `objective` (40 or "40x") gives the image
-    a scale, so that it is cut into tiles as large as the collection's. A slide file is cut as the
-    collection's slides were, and its `crop` is in level-0 pixels.
+    square in its disc, and any other image loses only its black bars. `objective` (40 or "40x")
+    gives the image a scale, so that it is cut into tiles as large as the collection's. A slide file
+    is cut as the collection's slides were, and its `crop` is in level-0 pixels.
     """
 
     source: ImageSource
@@ -136,14 +137,15 @@ def cut_image(image: QueryImage, fields_um: Sequence[float]) -> tuple[QueryView,
     name, pixels = image.title, _pixels_of(image.source)
     height, width = pixels.shape[:2]
     whole, disc = Box(0, 0, width, height), find_disc(pixels)
-    box = whole if image.crop is None else Box.of(image.crop).overlap(whole)
+    picture = whole if disc else between_bars(pixels)
+    box = picture if image.crop is None else Box.of(image.crop).overlap(whole)
     if box is None:
         raise UsageError(f"The crop is outside {name}, which is {width} × {height} px.")
     if disc and image.crop is None:
         box = disc.square(width, height)
         log.info("%s is an eyepiece photo: searching the %d px square in it.", name, box.width)
     crop = pixels[box.within(whole)]
-    boxes = _tiles_at_scale(image, box, whole, disc, fields_um) if image.power else []
+    boxes = _tiles_at_scale(image, box, picture, disc, fields_um) if image.power else []
     tiles = [pixels[tile.within(whole)] for tile in boxes] or [crop]
     view = QueryView(name, box, shrunk(crop, VIEW_PX), tiles=tuple(boxes or [box]))
     return replace(view, photo=bool(disc), objective=image.power), tiles
@@ -252,7 +254,10 @@ def slide_of(image: QueryImage, tiling: Tiling, slide_mpp: float | None) -> Iter
 def _slide_at(path: Path, tiling: Tiling, slide_mpp: float | None) -> Slide | None:
     found = source_at(path, as_slide=slide_mpp is not None)
     suffix = found.path.suffix.lower()
-    if found.kind == "patch" or (suffix in IMAGE_SUFFIXES and slide_mpp is None):
+    is_plain = suffix in IMAGE_SUFFIXES or not (
+        suffix in KNOWN_SUFFIXES or path.is_dir() or formats.is_tiff(path) or formats.is_dicom(path)
+    )
+    if found.kind == "patch" or (is_plain and slide_mpp is None):
         return None
     try:
         slide = open_slide(found.path, fallback_mpp=slide_mpp, icc=tiling.icc)

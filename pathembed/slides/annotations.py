@@ -4,20 +4,17 @@ The formats are QuPath's GeoJSON, and the XML of ASAP, ImageScope, HALO and NDP.
 """
 
 import ast
-import gzip
 import io
 import json
 import os
 import re
-import zipfile
-import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 from xml.etree.ElementTree import Element, ParseError
 
 import numpy as np
@@ -29,7 +26,8 @@ from pathembed.errors import Message, SlideError, UsageError
 from pathembed.slides.geojson import UNCLASSIFIED
 from pathembed.slides.slide import Slide
 from pathembed.support.file_names import strip_slide_extension
-from pathembed.support.files import explained, is_dead_link
+from pathembed.support.files import explained, is_dead_link, read_unpacked
+from pathembed.tables.cells import plain
 
 ANNOTATION_BYTES = 64 * 2**20
 ANNOTATION_DEPTH = 32
@@ -40,6 +38,9 @@ _JSON_SUFFIXES = (".geojson", ".json")
 _PLAIN_SUFFIXES = (*_JSON_SUFFIXES, ".xml", ".annotations", ".ndpa")
 _SUFFIXES = tuple(plain + packing for packing in ("", ".gz", ".zip") for plain in _PLAIN_SUFFIXES)
 _COMPUTED = ("detection", "cell", "tile", "PathDetectionObject", "PathCellObject", "PathTileObject")
+# TIAToolbox has `type`, and scripts mostly have one of the next two.
+_CLASS_PROPERTIES = ("type", "class", "label", "name")
+_NO_CLASS = ("annotation", "feature", "polygon", "multipolygon", "nan")
 _NO_AREA = ("Point", "MultiPoint", "LineString", "MultiLineString")
 # HALO keeps Aperio's layout, but names the types that Aperio numbers.
 _RECTANGLES, _ELLIPSES = ("1", "Rectangle"), ("2", "Ellipse")
@@ -92,9 +93,6 @@ def read_annotations(path: Path, slide: Slide) -> list[Region]:
         AttributeError,
         LookupError,
         OSError,
-        EOFError,
-        zipfile.BadZipFile,
-        zlib.error,
         ParseError,
         TypeError,
         ValueError,
@@ -123,26 +121,8 @@ def _is_file(path: Path) -> bool:
     return os.path.isfile(path) or is_dead_link(path)  # noqa: PTH113 - a long name raises nothing
 
 
-def _read_content(path: Path) -> bytes:
-    with ExitStack() as stack:
-        file: IO[bytes] | gzip.GzipFile
-        if path.suffix.lower() == ".zip":
-            archive = stack.enter_context(zipfile.ZipFile(path))
-            names = [name for name in archive.namelist() if not name.startswith("__MACOSX")]
-            if len(names) != 1:
-                raise ValueError(f"it holds {len(names)} files, not one")
-            file = archive.open(names[0])
-        else:
-            file = gzip.GzipFile(path) if path.suffix.lower() == ".gz" else path.open("rb")
-        with file:
-            content = file.read(ANNOTATION_BYTES + 1)
-    if len(content) > ANNOTATION_BYTES:
-        raise ValueError(f"it is larger than the limit of {ANNOTATION_BYTES // 2**20} MB")
-    return content
-
-
 def _parse(path: Path, slide: Slide) -> Iterator[Region]:
-    content = _read_content(path)
+    content = read_unpacked(path, ANNOTATION_BYTES)[1]
     if _suffix(path).startswith(_JSON_SUFFIXES):  # QuPath counts from the scanned area's corner.
         return _to_level_0(
             _geojson_regions(json.loads(content), UNCLASSIFIED, 0), 1, slide.origin_px
@@ -188,6 +168,8 @@ def _geojson_regions(node: Any, label: str, depth: int) -> Iterator[Region]:
                 yield from _geojson_regions(child, label, depth + 1)
         case {"geometry": geometry}:
             properties = node.get("properties") or {}
+            if str(properties.get("isMissing")).lower() in ("true", "1"):  # A core of a TMA.
+                return
             kind = properties.get("objectType") or properties.get("object_type") or node.get("id")
             if geometry is not None and kind not in _COMPUTED:
                 yield from _geojson_regions(geometry, _geojson_label(properties), depth + 1)
@@ -214,7 +196,9 @@ def _geojson_label(properties: dict[str, Any]) -> str:
             name = str(value or "")
         case _:
             name = ""
-    return _first_label(name, str(properties.get("name") or ""))
+    others = (properties.get(key) for key in _CLASS_PROPERTIES)
+    texts = (str(value) for value in others if isinstance(value, str | int | float))
+    return _first_label(name, *(text for text in texts if text.lower() not in _NO_CLASS))
 
 
 def _parse_property(value: Any) -> Any:
@@ -318,8 +302,8 @@ def _number(text: str | None) -> float:
 
 
 def _first_label(*candidates: str | None) -> str:
-    """The first name that is not blank, without control characters."""
-    names = (_CONTROLS.sub(" ", name).strip() for name in candidates if name)
+    """The first name that is not blank, with plain single spaces and no control characters."""
+    names = (" ".join(plain(_CONTROLS.sub(" ", name)).split()) for name in candidates if name)
     return next(filter(None, names), UNCLASSIFIED)
 
 

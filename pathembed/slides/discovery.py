@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Literal
 
@@ -29,7 +30,7 @@ from pathembed.support.file_names import (
     SLIDE_SUFFIXES,
     strip_slide_extension,
 )
-from pathembed.support.files import is_dead_link, sampled_digest
+from pathembed.support.files import is_dead_link, is_same_digest, sampled_digest, thorough_digest
 from pathembed.support.text import warn_about
 
 SHARED_NAMES = "files share a name with another, so their paths are their ids"
@@ -236,5 +237,18 @@ def stamp_of(source: Source) -> str:
 
 
 def digest_of(source: Source) -> str:
-    """A hash of samples of its files, which stays the same when they are moved or touched."""
-    return sampled_digest(source.parts)
+    """A hash of its files' content, which stays the same when they are moved or touched."""
+    return thorough_digest(source.parts)
+
+
+def is_as_embedded(source: Source, stamp: str, digest: str) -> bool:
+    """Whether it still has this `digest`. That is quick to tell while it has this `stamp` too."""
+    if (now := stamp_of(source)) == stamp:
+        return is_same_digest(digest, sampled_digest(source.parts))
+    changed_ns = max(part.stat().st_ctime_ns for part in source.parts)
+    return is_same_digest(digest, _remembered_digest(source, now, changed_ns))
+
+
+@lru_cache(maxsize=256)
+def _remembered_digest(source: Source, stamp: str, changed_ns: int) -> str:
+    return digest_of(source)

@@ -98,6 +98,38 @@ def series_at(path: Path) -> Series:
     return found[0]
 
 
+@dataclass(frozen=True)
+class DicomLevels:
+    """The downsample that PixelSpacing states for each size of level, and the most focal planes.
+
+    A size that several levels share, as padded ones can, has None.
+    """
+
+    downsamples: dict[tuple[int, int], float | None]
+    planes: int
+
+
+def dicom_levels(files: Iterable[Path]) -> DicomLevels:
+    from pydicom import dcmread
+
+    spacings, planes = defaultdict[tuple[int, int], set[float]](set), 1
+    for path in files:
+        header = dcmread(path, stop_before_pixels=True, defer_size="64 KB")
+        if "VOLUME" not in header.get("ImageType", ()):
+            continue
+        planes = max(planes, header.get("TotalPixelMatrixFocalPlanes") or 1)
+        size = header.TotalPixelMatrixColumns, header.TotalPixelMatrixRows
+        for shared in header.get("SharedFunctionalGroupsSequence", ()):
+            for measures in shared.get("PixelMeasuresSequence", ()):
+                spacings[size].update(map(float, (measures.get("PixelSpacing") or ())[:1]))
+    finest = min(set().union(*spacings.values()) - {0}, default=1)
+    downsamples = {
+        size: max(stated, default=finest) / finest if len(stated) < 2 else None
+        for size, stated in spacings.items()
+    }
+    return DicomLevels(downsamples, planes)
+
+
 def _series_uid(path: Path) -> str:
     from pydicom import dcmread
 
@@ -116,6 +148,7 @@ class Scene:
     `files` hold its planes, in order. `rgb` numbers the red, green and blue channels, if named.
     """
 
+    name: str
     files: tuple[Path, ...]
     mpp_xy: tuple[float, float] | None
     bits: int | None
@@ -129,8 +162,11 @@ def read_scenes(path: Path, header: str) -> list[Scene]:
             f"{path} is part of a multi-file OME-TIFF that {elsewhere.get('MetadataFile')} "
             "describes. Convert the set to one OME-TIFF, for example with QuPath."
         )
-    images = root.findall("{*}Image/{*}Pixels")
-    return [_read_scene(path, pixels, root.get("UUID")) for pixels in images]
+    return [
+        _read_scene(path, image.get("Name", ""), pixels, root.get("UUID"))
+        for image in root.findall("{*}Image")
+        for pixels in image.findall("{*}Pixels")
+    ]
 
 
 def require_files(files: Iterable[Path], path: Path) -> None:
@@ -141,7 +177,7 @@ def require_files(files: Iterable[Path], path: Path) -> None:
         )
 
 
-def _read_scene(path: Path, pixels: Element, own_uuid: str | None) -> Scene:
+def _read_scene(path: Path, title: str, pixels: Element, own_uuid: str | None) -> Scene:
     files = []
     for plane in sorted(pixels.findall("{*}TiffData"), key=lambda tag: int(tag.get("FirstC", 0))):
         link = plane.find("{*}UUID")
@@ -161,6 +197,7 @@ def _read_scene(path: Path, pixels: Element, own_uuid: str | None) -> Scene:
     ]
     named = all(colours.count(colour) == 1 for colour in "rgb")
     return Scene(
+        title,
         tuple(dict.fromkeys(files)) or (path,),
         (x, y) if x and y else None,
         int(pixels.get("SignificantBits", 0)) or None,

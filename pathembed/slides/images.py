@@ -51,7 +51,7 @@ def _load_unusual_tiff(source: Path | bytes) -> Pixels | None:
             return None
         from tifffile import TiffFile
 
-        from pathembed.slides.readers.tiff import TiffReader
+        from pathembed.slides.readers.tiff import open_tiff
 
         if isinstance(source, bytes):
             path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "image.tif")
@@ -66,7 +66,7 @@ def _load_unusual_tiff(source: Path | bytes) -> Pixels | None:
                 return None
         elif page.bitspersample <= 8 and "2000" not in str(getattr(page.compression, "name", "")):
             return None
-        reader = TiffReader(path, tiff)
+        reader = open_tiff(path, tiff)
         level = reader.header.levels[0]
         if level.width * level.height > IMAGE_PIXELS:
             return None

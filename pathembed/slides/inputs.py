@@ -13,7 +13,7 @@ from pathembed.support.text import some_names, warn_about
 from pathembed.tables.cells import as_label
 from pathembed.tables.cohort import patient_of
 from pathembed.tables.joining import AnyTable, join_metadata, path_in_table, read_metadata
-from pathembed.tables.reading import TABLE_SUFFIXES, Table, read_table
+from pathembed.tables.reading import Table, is_table, read_table
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ def resolve_inputs(
 ) -> Inputs:
     """Find every source once, with a unique id, and join the `metadata` table to them."""
     paths = [path for path in inputs if isinstance(path, Path)]
-    files = [path for path in paths if path.suffix.lower() in (*TABLE_SUFFIXES, ".xls")]
+    files = [path for path in paths if is_table(path) and not path.is_dir()]
     tables = [read_table(path, needs=["path"]) for path in files]
     tables += [table for table in inputs if isinstance(table, Table)]
     parts = [_inputs_in_table(table, as_slides) for table in tables]

@@ -141,7 +141,7 @@ def plan_slide(
             f"{slide.path} is not a brightfield slide: its background is black, as in "
             "fluorescence. The encoders are for stained tissue on bright glass; leave it out."
         )
-    found = detect(overview.pixels, overview.mpp)
+    found = detect(overview.pixels, overview.mpp, tiling.tissue_rule)
     tissue = overview.outline(found.tissue)
     tiles = TilePlan.joined(
         [_choose_tiles(grid, tissue, regions, tiling, slide_id) for grid in grids]
@@ -237,33 +237,46 @@ def _label_tiles(
     where regions overlap, the smaller one names the tile. Class `Tissue` is a corrected mask, and
     takes its tiles whatever detection found.
     """
-    shapes: dict[str, list[Geometry]] = {}
-    excluded = []
-    for region in regions:
-        if region.label.casefold() in _EXCLUDING:
-            excluded.append(region.shape)
-        else:
-            name = TISSUE if region.label.casefold() == TISSUE.casefold() else region.label
-            shapes.setdefault(name, []).append(region.shape)
-    holes = shapely.union_all(excluded)
-    classes = {name: shapely.union_all(parts) for name, parts in shapes.items()}
-    if excluded:
-        classes = {name: shape - holes for name, shape in classes.items()}
-
+    classes = _classes_by_depth(regions)
     labels = np.full(len(grid), None, object)
-    if TISSUE in classes:
-        share = grid.coverage(classes.pop(TISSUE))
+    if masks := [classes.pop(key) for key in list(classes) if key[0] == TISSUE]:
+        share = grid.coverage(shapely.union_all(masks))
         drawn = (share >= min_tissue) & (share > 0)
         labels[drawn] = TISSUE
         has_tissue = has_tissue | drawn
     smallest = np.full(len(grid), np.inf)
-    for name, shape in classes.items():
+    for (name, _), shape in classes.items():
         eligible = has_tissue & (grid.coverage(shape) >= _LEAST_INSIDE)
         for part in shapely.get_parts(shape):
             if part.is_empty:
                 continue
-            tiles = grid.near(part)
-            tiles = tiles[eligible[tiles] & (smallest[tiles] > part.area)]
+            # With its holes, as a thin ring is not smaller than what is drawn inside its band.
+            tiles, area = grid.near(part), shapely.Polygon(part.exterior).area
+            tiles = tiles[eligible[tiles] & (smallest[tiles] > area)]
             tiles = tiles[shapely.contains_xy(part, grid.coords(tiles) + grid.size_px / 2)]
-            labels[tiles], smallest[tiles] = name, part.area
+            labels[tiles], smallest[tiles] = name, area
     return labels
+
+
+def _classes_by_depth(regions: Sequence[Region]) -> dict[tuple[str, int], Geometry]:
+    """The regions, joined by class and by how many larger ones of other classes they lie in.
+
+    So an island stays apart from a region of its own class that lies around it all. Excluded areas
+    are cut out, except from the islands that are drawn inside one within another region.
+    """
+    names = np.array([region.label for region in regions], object)
+    names[[name.casefold() == TISSUE.casefold() for name in names]] = TISSUE
+    shapes = np.array([region.shape for region in regions], object)
+    is_hole = np.array([name.casefold() in _EXCLUDING for name in names], bool)
+    areas, points = shapely.area(shapes), shapely.STRtree(shapely.point_on_surface(shapes))
+    outer, inner = points.query(shapes, "contains") if len(shapes) else np.empty((2, 0), int)
+    nested = (areas[outer] > areas[inner]) & (names[outer] != names[inner])
+    depths = np.bincount(inner[nested], minlength=len(shapes))
+    is_island = nested & is_hole[outer] & (depths[outer] > 0)
+    classes = {}
+    for name, depth in dict.fromkeys(zip(names[~is_hole], depths[~is_hole].tolist(), strict=True)):
+        members, cuts = (names == name) & (depths == depth), is_hole.copy()
+        cuts[outer[is_island & members[inner]]] = False
+        shape, holes = shapely.union_all(shapes[members]), shapely.union_all(shapes[cuts])
+        classes[name, depth] = shape if holes.is_empty else shape - holes
+    return classes

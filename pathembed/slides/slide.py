@@ -1,7 +1,7 @@
 """Opening a slide: choosing its reader and its scale, and reading any part at any size."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -15,11 +15,12 @@ from pathembed.slides.failures import IMAGE_PIXELS, decoding
 from pathembed.slides.formats import is_dicom, is_tiff, is_zarr, refuse_unsupported, series_at
 from pathembed.slides.geometry import Box
 from pathembed.slides.images import ImageReader
-from pathembed.slides.readers.base import BACKGROUND, Reader
-from pathembed.slides.readers.libraries import DicomReader, ISyntaxReader, OpenSlideReader
-from pathembed.slides.resampling import Window, best_level, resample
+from pathembed.slides.pyramid import Pyramid
+from pathembed.slides.readers.base import Reader
+from pathembed.slides.readers.libraries import ISyntaxReader, OpenSlideReader, open_dicom
+from pathembed.slides.resampling import Window
 from pathembed.support.arrays import Pixels
-from pathembed.support.file_names import ISYNTAX, MOSAIC_SUFFIXES, SLIDE_SUFFIXES
+from pathembed.support.file_names import CZI, ISYNTAX, MOSAIC_SUFFIXES, SLIDE_SUFFIXES
 from pathembed.support.files import as_path
 from pathembed.support.text import brief
 
@@ -28,9 +29,6 @@ if TYPE_CHECKING:
 
 
 SLIDE_SIDE_PX = 2_000_000
-_BLOCK_PIXELS = 2**22
-_BLOCK_SIDE_PX = 2**14
-_DENSE_BLOCK = 0.7
 # From beyond a 100× oil objective to an overview scan. 600 dpi, a printing default, is 42.
 _FINEST_MPP, _COARSEST_MPP = 0.05, 40.0
 _MOST_OBLONG = 1.02
@@ -51,9 +49,7 @@ class Slide:
         self.bounds = (header.bounds or whole).overlap(whole) or whole
         self.origin_px = (header.bounds.x, header.bounds.y) if header.bounds else (0, 0)
         self.centre_offset_nm = header.centre_offset_nm
-        self._reader = reader
-        self._levels = header.levels
-        self._best_read = header.best_read
+        self._reader, self._pyramid = reader, Pyramid(reader)
         self._to_srgb = _colour_transform(reader.icc_profile()) if icc else None
 
     def __repr__(self) -> str:
@@ -83,75 +79,11 @@ class Slide:
 
     def read_windows(self, windows: Sequence[Window], outs: Sequence[Pixels]) -> None:
         """Fill each array with its level-0 window. Neighbours in the list share their reading."""
-        by_level: dict[int, list[tuple[Window, Pixels]]] = {}
-        for window, out in zip(windows, outs, strict=True):
-            level = best_level(self._levels, window, out.shape[1], out.shape[0])
-            by_level.setdefault(level, []).append((window.on(self._levels[level]), out))
         with decoding(self.path):
-            for level, jobs in by_level.items():
-                pieces = [piece for job in jobs for piece in self._pieces(level, *job)]
-                if self._best_read != "tiles" and pieces:
-                    self._read_together(level, pieces)
-                else:
-                    for piece in pieces:
-                        self._read_together(level, [piece])
+            self._pyramid.read_windows(windows, outs)
             if self._to_srgb:
                 for out in outs:
                     out[:] = np.asarray(self._to_srgb.apply(Image.fromarray(out)))
-
-    def _pieces(self, level: int, window: Window, out: Pixels) -> Iterator[tuple[Window, Pixels]]:
-        """Halve a window until each piece fits in bounded memory."""
-        x, y, width, height = window.x, window.y, window.width, window.height
-        extent = self._levels[level]
-        rows, columns = out.shape[:2]
-        too_large = width * height > _BLOCK_PIXELS
-        by_rows = height >= width or columns == 1 or (too_large and self._best_read == "rows")
-        if x >= extent.width or y >= extent.height or x + width <= 0 or y + height <= 0:
-            out[:] = BACKGROUND
-        elif not too_large and max(width, height) <= _BLOCK_SIDE_PX:
-            yield window, out
-        elif rows > 1 and by_rows:
-            half = rows // 2
-            top = height * half / rows
-            yield from self._pieces(level, Window(x, y, width, top), out[:half])
-            yield from self._pieces(level, Window(x, y + top, width, height - top), out[half:])
-        elif columns > 1:
-            half = columns // 2
-            left = width * half / columns
-            yield from self._pieces(level, Window(x, y, left, height), out[:, :half])
-            yield from self._pieces(level, Window(x + left, y, width - left, height), out[:, half:])
-        else:  # One output pixel covers too much, so it is the mean of four.
-            quarters = np.empty((2, 2, 3), np.uint8)
-            for piece in self._pieces(level, window, quarters):
-                self._read_together(level, [piece])
-            out[:] = quarters.mean(axis=(0, 1)).round()
-
-    def _read_together(self, level: int, jobs: Sequence[tuple[Window, Pixels]]) -> None:
-        """Read one block around the windows, or split them if it would be large or sparse."""
-        boxes = [window.support(self._levels[level]) for window, _ in jobs]
-        x, y = min(box.x for box in boxes), min(box.y for box in boxes)
-        block = Box(x, y, max(b.right for b in boxes) - x, max(b.bottom for b in boxes) - y)
-        needed = sum(box.width * box.height for box in boxes)
-        if len(jobs) > 1 and (
-            block.width * block.height > min(_BLOCK_PIXELS, needed / _DENSE_BLOCK)
-            or max(block.width, block.height) > _BLOCK_SIDE_PX
-        ):
-            self._read_together(level, jobs[: len(jobs) // 2])
-            self._read_together(level, jobs[len(jobs) // 2 :])
-            return
-        pixels = self._read_padded(level, block)
-        for window, out in jobs:
-            out[:] = resample(pixels, block, window, out.shape[1], out.shape[0])
-
-    def _read_padded(self, level: int, box: Box) -> Pixels:
-        extent = self._levels[level]
-        inside = box.overlap(Box(0, 0, extent.width, extent.height))
-        if inside == box:
-            return self._reader.read(level, box)
-        pixels = np.full((box.height, box.width, 3), BACKGROUND, np.uint8)
-        if inside:
-            pixels[inside.within(box)] = self._reader.read(level, inside)
-        return pixels
 
 
 def open_slide(
@@ -220,18 +152,26 @@ def _open_reader(path: Path) -> Reader:
     """The fastest reader that gives this file's true pixels. Slow imports wait until needed."""
     refuse_unsupported(path)
     if is_zarr(path):
-        from pathembed.slides.readers.ome_zarr import ZarrReader
+        from pathembed.slides.readers.ome_zarr import open_zarr
 
-        return ZarrReader(path)
+        return open_zarr(path)
     if path.is_dir():
-        return _open_dicom(series_at(path).files[0])
+        return open_dicom(series_at(path).files)
     if not path.stat().st_size:
         raise SlideError(f"{path} is empty (0 bytes). Copy it again from its source.")
     if path.suffix.lower() == ISYNTAX:
         return ISyntaxReader(path)
     if is_dicom(path):
-        return _open_dicom(path)
+        return open_dicom(series_at(path).files)
+    if path.suffix.lower() == CZI:
+        from pathembed.slides.readers.czi import open_czi
+
+        return open_czi(path)
     vendor = openslide.OpenSlide.detect_format(path)
+    if vendor == "leica":
+        from pathembed.slides.readers.leica import open_leica
+
+        return open_leica(path)
     if vendor in (None, "generic-tiff", "aperio") and is_tiff(path):
         return _open_tiff(path, vendor)
     if vendor is None and path.suffix.lower() not in SLIDE_SUFFIXES:
@@ -242,7 +182,7 @@ def _open_reader(path: Path) -> Reader:
 def _open_tiff(path: Path, vendor: str | None) -> Reader:
     from tifffile import TiffFile
 
-    from pathembed.slides.readers.tiff import TiffReader
+    from pathembed.slides.readers.tiff import open_tiff
     from pathembed.slides.readers.tiff_level import is_jpeg_tiled
 
     with ExitStack() as stack:
@@ -257,7 +197,7 @@ def _open_tiff(path: Path, vendor: str | None) -> Reader:
             needs_openslide = lacks_tiles or not is_jpeg_tiled(tiff.pages.first)
             if needs_openslide and not _is_mislabelled(path, tiff.pages.first):
                 return OpenSlideReader(path)
-        reader = TiffReader(path, tiff, _stored_bounds(path) if lacks_tiles else None)
+        reader = open_tiff(path, tiff, _stored_bounds(path) if lacks_tiles else None)
         stack.pop_all()
         return reader
 
@@ -276,10 +216,3 @@ def _stored_bounds(path: Path) -> Box | None:
     with suppress(openslide.OpenSlideError), closing(OpenSlideReader(path)) as reader:
         return reader.header.bounds
     return None
-
-
-def _open_dicom(member: Path) -> Reader:
-    try:
-        return OpenSlideReader(member)
-    except openslide.OpenSlideError:
-        return DicomReader(series_at(member).files)

@@ -15,6 +15,8 @@ BAND_ROWS = 8
 """Tiles are listed column by column in bands this high, so any run of them is compact."""
 SCALE_TOLERANCE = 0.03
 """The default for a new collection. It covers 40× scanners from 0.2425 to 0.2575 µm/px."""
+TISSUE_RULE = 2
+"""The way of finding tissue that a new collection gets."""
 _WIDEST_TOLERANCE = 0.15
 _USUAL_TILE_PX = 256
 
@@ -27,7 +29,7 @@ class Tiling:
     `overlap_px / tile_px` of their side. `sample` keeps that many seeded random tiles for each
     slide and field. A tile's side may differ by the share `scale_tolerance` where that makes each
     of its pixels exactly 1, 2, 4... of the slide's, which need no resampling. `skip_blurred`
-    leaves out the tiles that are out of focus.
+    leaves out the tiles that are out of focus. `tissue_rule` is the version of tissue detection.
     """
 
     mpp: float = 0.5
@@ -41,6 +43,8 @@ class Tiling:
     # Training runs store the `repr` to resume by, so newer fields must stay out of it.
     scale_tolerance: float = field(default=0.0, repr=False)
     skip_blurred: bool = field(default=False, repr=False)
+    # Tiles that two rules found give vectors of one kind, so it is no reason to keep them apart.
+    tissue_rule: int = field(default=TISSUE_RULE, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         # A recipe that comes back from JSON holds a list, and must still compare equal.

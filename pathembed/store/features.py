@@ -45,7 +45,7 @@ Checksums = NDArray[np.uint32]
 Cached = Callable[[str, Callable[[], Checksums]], Checksums]
 """A cache of checksums. It is called with a `write_id` and a function that computes them."""
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 PATCH_FILE_PREFIX = "@patches-"
 ROW_CHECKSUMS = "row_checksums"
 _CHECKSUM_BLOCK_BYTES = 16 << 20

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pathembed.errors import SlideError
-from pathembed.slides.discovery import digest_of, source_at
+from pathembed.slides.discovery import is_as_embedded, source_at
 from pathembed.slides.failures import decoding
 from pathembed.slides.geometry import Box
 from pathembed.slides.images import load_image, resize
@@ -49,7 +49,7 @@ def _unchanged_path(stored: StoredSlide) -> Path:
     # An imported slide's digest is that of its feature file.
     digest = "" if stored.kind == "imported" else stored.digest
     with decoding(path):
-        if digest and digest != digest_of(source_at(path)):
+        if digest and not is_as_embedded(source_at(path), stored.stamp, digest):
             raise SlideError(f"{path} has changed since it was embedded. Embed it again.")
     return path
 

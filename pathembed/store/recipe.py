@@ -33,7 +33,7 @@ class Recipe:
     def from_json(cls, text: str) -> Self:
         values = json.loads(text)
         if tiling := values["tiling"]:
-            values["tiling"] = Tiling(**{**tiling, "field_um": tuple(tiling["field_um"])})
+            values["tiling"] = Tiling(**{"tissue_rule": 1} | tiling)
         return cls(**values)
 
     def has_same_model(self, other: "Recipe") -> bool:
@@ -61,7 +61,8 @@ class Recipe:
         return {
             field.name: f"{field.name} is {ours} there, not {theirs}"
             for field in fields(Tiling)
-            if (ours := getattr(self.tiling, field.name, None))
+            if field.compare
+            and (ours := getattr(self.tiling, field.name, None))
             != (theirs := getattr(other.tiling, field.name, None))
         }
 

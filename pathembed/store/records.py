@@ -19,7 +19,7 @@ Kind = Literal["slide", "patch", "imported"]
 class SlideInfo:
     """A slide or patch image as it was embedded. Its feature file holds the same record.
 
-    `stamp` (sizes and times) and `digest` (sampled content) tell a changed source from a moved
+    `stamp` (sizes and times) and `digest` (of the content) tell a changed source from a moved
     one. `settings` covers whatever else shaped its tiles, such as a given scale or annotations.
     """
 

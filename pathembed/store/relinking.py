@@ -12,7 +12,7 @@ from pathembed.slides.discovery import Source, digest_of, discover, stamp_of
 from pathembed.slides.slide import open_slide
 from pathembed.store.records import SlideInfo, Transfer
 from pathembed.store.writer import writing
-from pathembed.support.files import as_path, exists, explained
+from pathembed.support.files import as_path, exists, explained, sampled_digest
 from pathembed.support.progress import progress_bar
 
 
@@ -30,7 +30,9 @@ def relink(folder: Path | str, collection: Path | str, *, progress: bool = False
         for source in progress_bar(found.sources, desc="Reading", unit="file", shown=progress):
             by_name[source.path.name].append(source)
             try:
-                by_digest[digest_of(source)].append(source)
+                # Earlier releases stored only the sampled digest.
+                for digest in {digest_of(source), sampled_digest(source.parts)}:
+                    by_digest[digest].append(source)
             except OSError as error:
                 failed.append(Failure(source.path, explained(error)))
         slides, moves = writer.collection.known_slides(), []

@@ -33,7 +33,7 @@ from pathembed.store.index.updating import erases_in_place, update_index_with_ba
 from pathembed.store.records import SlideInfo
 from pathembed.store.writer import Writer, writing
 from pathembed.support.file_names import file_stem, strip_slide_extension
-from pathembed.support.files import as_path, exists, files_in, files_under
+from pathembed.support.files import as_path, exists, files_in, files_under, is_same_digest
 from pathembed.support.text import some_names, warn_about
 
 log = logging.getLogger(__name__)
@@ -142,7 +142,9 @@ def erase_strays(collection: Collection, slides: Mapping[str, SlideInfo]) -> Non
 
 def _is_among(found: SlideInfo, slides: Mapping[str, SlideInfo]) -> bool:
     ours = slides.get(found.slide_id)
-    return ours is not None and (found.path == ours.path or found.digest == ours.digest)
+    return ours is not None and (
+        found.path == ours.path or is_same_digest(found.digest, ours.digest)
+    )
 
 
 def _damaged_file_holds(path: Path, slide_ids: Iterable[str]) -> bool:

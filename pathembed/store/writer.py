@@ -40,7 +40,7 @@ from pathembed.store.recipe import Recipe
 from pathembed.store.records import SlideInfo, StoredFile, StoredSlide, Tiles
 from pathembed.store.restoring import provide_catalogue, recipe_of_files, set_aside_if_damaged
 from pathembed.store.shards import apply_notes, require_no_shards, take_in_replacements
-from pathembed.support.files import PARTIAL_SUFFIX, exists, explained, files_in
+from pathembed.support.files import PARTIAL_SUFFIX, exists, explained, files_in, is_same_digest
 from pathembed.support.text import warn_about
 
 log = logging.getLogger(__name__)
@@ -267,7 +267,7 @@ def _namesake(header: FeatureHeader, owners: Mapping[str, SlideInfo]) -> str | N
     """An id in a foreign file that belongs to another image here, and would take its metadata."""
     for slide in header.slides:
         owner = owners.get(slide.slide_id, slide)
-        if owner.path != slide.path and owner.digest != slide.digest:
+        if owner.path != slide.path and not is_same_digest(owner.digest, slide.digest):
             return slide.slide_id
     return None
 

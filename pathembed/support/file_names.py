@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 MOSAIC_SUFFIXES = frozenset({".ndpi", ".scn", ".bif"})
 """TIFF inside, but read as plain TIFF they give the wrong page or unstitched tiles."""
-ISYNTAX, ZARR = ".isyntax", ".zarr"
+CZI, ISYNTAX, ZARR = ".czi", ".isyntax", ".zarr"
 SLIDE_SUFFIXES = MOSAIC_SUFFIXES | {
     ISYNTAX,
     ZARR,
@@ -16,12 +16,13 @@ SLIDE_SUFFIXES = MOSAIC_SUFFIXES | {
     ".vms",
     ".vmu",
     ".svslide",
-    ".czi",
+    CZI,
     ".avs",
 }
 TIFF_SUFFIXES = frozenset({".tif", ".tiff", ".btf", ".tf2", ".tf8", ".qptiff"})
 IMAGE_SUFFIXES = frozenset(
-    {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".heic", ".heif", ".jp2", ".gif"}
+    {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".jp2", ".gif"}
+    | {".heic", ".heif", ".hif"}
 )
 DICOM_SUFFIXES = frozenset({".dcm", ".dicom"})
 UNSUPPORTED = {

@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import gzip
 import hashlib
 import json
 import os
@@ -9,10 +10,13 @@ import re
 import shutil
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
+from typing import IO
 
 import platformdirs
 
@@ -24,7 +28,9 @@ _PARTIAL = re.compile(r"\.((?P<host>\w{8})-(?P<process>\d{1,9})-\w{16}|[0-9a-f]{
 # We cannot tell whether a process on another machine still runs, so its files go by their age.
 _ABANDONED_AFTER_S = 24 * 3600
 _FINISHED = ".finished"
-_SAMPLE_BYTES = 1 << 16
+_SAMPLE_BYTES, _MORE_SAMPLES = 1 << 16, 16
+_MOST_HASHED_WHOLE = 64 << 20
+_NO_MEMBER = re.compile(r"^__MACOSX|/$|(^|/)\.")
 
 
 def cache_folder() -> Path:
@@ -106,7 +112,7 @@ def explained(error: Exception) -> str:
 
 
 def sampled_digest(parts: Iterable[Path]) -> str:
-    """A hash of each file's size, start, middle and end, which is enough to recognise it."""
+    """A hash of each file's size, start, middle and end, which is quick to take."""
     digest = hashlib.sha256()
     for part in parts:
         with part.open("rb") as file:
@@ -115,6 +121,59 @@ def sampled_digest(parts: Iterable[Path]) -> str:
             for offset in sorted({0, size // 2, max(0, size - _SAMPLE_BYTES)}):
                 digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
     return digest.hexdigest()[:32]
+
+
+def thorough_digest(parts: Sequence[Path]) -> str:
+    """`sampled_digest`, followed by a hash that tells apart the files which that one cannot.
+
+    A file is read whole, unless it is large and compressed. Then its size and any of its samples
+    depend on what it shows, where those of an uncompressed one may be of glass alone.
+    """
+    if all(part.stat().st_size <= 2 * _SAMPLE_BYTES for part in parts):
+        return sampled_digest(parts)
+    digest = hashlib.sha256()
+    for part in parts:
+        with part.open("rb") as file:
+            if (size := os.fstat(file.fileno()).st_size) > _MOST_HASHED_WHOLE:
+                offsets = range(size // _MORE_SAMPLES // 2, size, size // _MORE_SAMPLES)
+                samples = [os.pread(file.fileno(), _SAMPLE_BYTES, offset) for offset in offsets]
+                if any(len(zlib.compress(each, 1)) > 0.95 * _SAMPLE_BYTES for each in samples):
+                    digest.update(b"".join(samples))
+                    continue
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return sampled_digest(parts) + digest.hexdigest()[:32]
+
+
+def is_same_digest(first: str, second: str) -> bool:
+    """Earlier releases stored only the sampled half of a digest, which is then all to go by."""
+    shorter, longer = sorted((first, second), key=len)
+    return longer.startswith(shorter) and (bool(shorter) or not longer)
+
+
+def read_unpacked(path: Path, most_bytes: int, suffixes: Sequence[str] = ()) -> tuple[str, bytes]:
+    """The name and content of a file, or of the one in a `.gz` or `.zip`. Raises `ValueError`.
+
+    Among several files in a ZIP, the only one with one of the `suffixes` is taken.
+    """
+    name, packing = path.name, path.suffix.lower()
+    try:
+        with ExitStack() as stack:
+            file: IO[bytes] | gzip.GzipFile = stack.enter_context(path.open("rb"))
+            if packing == ".zip":
+                archive = stack.enter_context(zipfile.ZipFile(file))
+                names = [name for name in archive.namelist() if not _NO_MEMBER.search(name)]
+                names = [name for name in names if name.lower().endswith(tuple(suffixes))] or names
+                if len(names) != 1:
+                    raise ValueError(f"it holds {len(names)} files, not one")
+                file = stack.enter_context(archive.open(name := names[0]))
+            elif packing == ".gz":
+                name, file = path.stem, gzip.GzipFile(fileobj=file)
+            content = file.read(most_bytes + 1)
+    except (EOFError, RuntimeError, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error) as error:
+        raise ValueError(f"it cannot be unpacked ({error})") from error
+    if len(content) > most_bytes:
+        raise ValueError(f"it is larger than the limit of {most_bytes // 2**20} MB")
+    return name, content
 
 
 @contextmanager

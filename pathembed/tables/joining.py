@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from pathembed.errors import Message, Option, TableError, UsageError
 from pathembed.support.file_names import strip_slide_extension
-from pathembed.support.files import absolute, as_path, sampled_digest
+from pathembed.support.files import absolute, as_path, thorough_digest
 from pathembed.support.text import brief, some_names, warn_about
 from pathembed.tables.cells import as_label, loose_id
 from pathembed.tables.cohort import (
@@ -154,6 +154,8 @@ def join_metadata(
     """
     cases = cases or {}
     matcher = Matcher(table, paths, cases)
+    if _lists_slides_as_patients(table, matcher, key):
+        table, key = _slides_under_patients(table), None
     column, role = _key_of(table, matcher, list(paths), key)
     matches = getattr(matcher, role)
     spellings = {loose_id(case): case for name, case in cases.items() if case != name}
@@ -198,6 +200,41 @@ def join_metadata(
     warn_about(f"rows of {table.path.name} match no slide", join.rows_without_slide)
     warn_about(f"slides have no row in {table.path.name}", join.slides_without_row)
     return join
+
+
+def _lists_slides_as_patients(table: Table, matcher: Matcher, key: str | None) -> bool:
+    """Whether the column of the patients names slides, as CAMELYON17's does."""
+    named = key and ALIASES.get(column_name(key), column_name(key))
+    if named not in (None, "case_id") or "case_id" not in table.columns:
+        return False
+    if not {*_KEYS, *_FURTHER_KEYS}.isdisjoint(set(table.columns) - {"case_id"}):
+        return False
+    cells = {row["case_id"] for row in table.rows} - {""}
+    names = (cell for cell in cells if tcga_patient(cell) != cell)
+    return any(matcher.slide_id(cell) and not matcher.case_id(cell) for cell in names)
+
+
+def _slides_under_patients(table: Table) -> Table:
+    """The table by slide. A row whose name begins those of the next rows is their patient's."""
+    names = [strip_slide_extension(row["case_id"]).removesuffix(".zip") for row in table.rows]
+    rows, lines, patient = [], [], dict[str, str]()
+    for row, line, name, following in zip(
+        table.rows, table.lines, names, [*names[1:], ""], strict=True
+    ):
+        facts = {column: cell for column, cell in row.items() if column != "case_id"}
+        if _is_part_of(following, name) and strip_slide_extension(row["case_id"]) == row["case_id"]:
+            patient = {"case_id": name} | {f"patient_{column}": facts[column] for column in facts}
+            continue
+        own = patient if _is_part_of(name, patient.get("case_id", "")) else {}
+        rows.append({"slide_id": row["case_id"]} | facts | own)
+        lines.append(line)
+    columns = tuple(dict.fromkeys(column for row in rows for column in row))
+    return Table(table.path, columns, [dict.fromkeys(columns, "") | row for row in rows], lines)
+
+
+def _is_part_of(slide: str, patient: str) -> bool:
+    rest = slide.removeprefix(patient)
+    return bool(patient) and rest != slide and bool(rest) and not rest[0].isalnum()
 
 
 def _renamed_by_merge(cases: Mapping[str, str]) -> dict[str, list[str]]:
@@ -311,4 +348,4 @@ def path_in_table(table: Table, written: str) -> Path:
 
 def _are_different_files(*paths: str | None) -> bool:
     files = [Path(path) for path in paths if path and Path(path).is_file()]
-    return len(files) > 1 and len({sampled_digest([file]) for file in files}) > 1
+    return len(files) > 1 and len({thorough_digest([file]) for file in files}) > 1

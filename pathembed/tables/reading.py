@@ -7,15 +7,16 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice, takewhile
+from itertools import chain, dropwhile, islice, pairwise, takewhile, zip_longest
 from pathlib import Path
 
 from pathembed.errors import TableError
+from pathembed.support.files import read_unpacked
 from pathembed.tables.cells import GROUPED, number, plain
 from pathembed.tables.writing import restored
 
 log = logging.getLogger(__name__)
-TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx")
+_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xls")
 MAX_BYTES = 256 << 20
 MAX_ROWS = 2_000_000
 _HEADER_WITHIN_ROWS = 50
@@ -47,23 +48,37 @@ def column_name(header: str) -> str:
 
 
 def read_table(path: Path, *, needs: Sequence[str], row_names: str = "") -> Table:
-    """Read CSV, TSV or XLSX. The header is the first row that has one of the `needs` columns.
+    """Read CSV, TSV or XLSX, also from a `.gz` or `.zip`.
 
-    Without `needs`, it is the first with several cells. A first column without a name is dropped,
-    unless `row_names` gives it one.
+    The header is the first row that has one of the `needs` columns, or without `needs` the first
+    with several cells. A first column without a name is dropped, unless `row_names` gives it one.
     """
-    if path.suffix.lower() == ".xls":
+    name, content = _content_of(path)
+    if name.endswith(".xls"):
         raise TableError(f"{path} is in Excel's old format. Save it as XLSX or CSV UTF-8.")
-    _require_at_most(path, path.stat().st_size, MAX_BYTES, "bytes")
-    sheets = _sheets(path) if path.suffix.lower() == ".xlsx" else _rows_by_separator(path)
-    return table_of(path, sheets, needs=needs, row_names=row_names)
+    split = _sheets if name.endswith(".xlsx") else _rows_by_separator
+    return table_of(path, split(path, content), needs=needs, row_names=row_names)
 
 
 def read_own_table(path: Path) -> list[dict[str, str]]:
     """The rows of a file from `write_csv`, with its names and cells exactly as they were given."""
-    lines = (cells for _, cells in dict(_rows_by_separator(path))[","])
+    lines = (cells for _, cells in dict(_rows_by_separator(path, path.read_bytes()))[","])
     header = next(lines, [])
     return [dict(zip(header, cells, strict=False)) for cells in lines if cells]
+
+
+def is_table(path: Path) -> bool:
+    """By its name. No slide is read from a packed file, so any such is taken for a table."""
+    return path.suffix.lower() in (*_SUFFIXES, ".gz", ".zip")
+
+
+def _content_of(path: Path) -> tuple[str, bytes]:
+    _require_at_most(path, path.stat().st_size, MAX_BYTES, "bytes")
+    try:
+        name, content = read_unpacked(path, MAX_BYTES, _SUFFIXES)
+    except ValueError as error:
+        raise TableError(f"{path} cannot be read as a table: {error}.") from error
+    return name.lower(), content
 
 
 def table_of(
@@ -89,6 +104,7 @@ def table_of(
         for at, (_, cells) in enumerate(start):
             header = _header(cells)
             if set(needs) & set(header) if needs else sum(map(bool, header)) > 1:
+                header, at = _with_second_row([cells for _, cells in start], at)
                 if not header[0] and row_names not in header:
                     header[0] = row_names
                 rest = chain(start[at + 1 :], lines)
@@ -101,6 +117,41 @@ def _without_preamble(lines: list[Line]) -> list[Line]:
     marked = list(takewhile(lambda line: "".join(line[1]).startswith("#"), lines))
     typed = any(cells[0] in ("#STRING", "#NUMBER") for _, cells in marked)
     return lines[len(marked) :] if typed else lines
+
+
+def _with_second_row(rows: list[list[str]], at: int) -> tuple[list[str], int]:
+    """The names of a header at this row, and its last row.
+
+    In a header of two rows, a merged cell of the first names a group of columns of the second.
+    """
+    header = _header(rows[at])
+    if at + 1 < len(rows) and _has_groups(rows[at], rows[at + 1]):
+        return _header(_grouped_names(rows[at], rows[at + 1])), at + 1
+    named = list(filter(None, header))
+    if at and len(set(named)) < len(named):
+        return _header(_grouped_names(rows[at - 1], rows[at], always=True)), at
+    return header, at
+
+
+def _has_groups(upper: list[str], lower: list[str]) -> bool:
+    """Whether `lower` has text where `upper` has none, and nothing new under its first name."""
+    pairs = [(top.strip(), below.strip()) for top, below in zip_longest(upper, lower, fillvalue="")]
+    pairs = list(dropwhile(lambda pair: not pair[0], pairs))
+    return pairs[0][1] in ("", pairs[0][0]) and any(below and not top for top, below in pairs)
+
+
+def _grouped_names(upper: list[str], lower: list[str], *, always: bool = False) -> list[str]:
+    """A column of a group has its own name, with the group's before it if that is needed."""
+    pairs = [(top.strip(), below.strip()) for top, below in zip_longest(upper, lower, fillvalue="")]
+    counts, names, group = Counter(column_name(below) for _, below in pairs), [], ""
+    for (top, below), (next_top, next_below) in pairwise([*pairs, ("", "")]):
+        group = top or group
+        if below and counts[column_name(below)] > 1 and below != top:
+            names.append(f"{group} {below}")
+        else:
+            is_grouped = always or not top or (next_below and not next_top)
+            names.append(below if below and is_grouped else top)
+    return names
 
 
 def _header(cells: list[str]) -> list[str]:
@@ -152,10 +203,10 @@ def _tidy_column(path: Path, name: str, rows: list[dict[str, str]], *, decimal_c
         row[name] = tidied[row[name]]
 
 
-def _rows_by_separator(path: Path) -> Iterable[tuple[str, Iterable[Line]]]:
+def _rows_by_separator(path: Path, content: bytes) -> Iterable[tuple[str, Iterable[Line]]]:
     """The file's rows as split by each separator, with the likeliest separator first."""
     try:
-        text = path.read_text("utf-8-sig")
+        text = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
     except UnicodeDecodeError as error:
         raise TableError(f"{path} is not UTF-8 text. Save it as CSV UTF-8 or XLSX.") from error
 
@@ -176,10 +227,10 @@ def _rows_by_separator(path: Path) -> Iterable[tuple[str, Iterable[Line]]]:
     return ((separator, lines(separator)) for separator in separators)
 
 
-def _sheets(path: Path) -> Iterable[tuple[str, Iterable[Line]]]:
+def _sheets(path: Path, content: bytes) -> Iterable[tuple[str, Iterable[Line]]]:
     from pathembed.tables.workbook import sheets  # openpyxl takes a while to import.
 
-    return (("", lines) for lines in sheets(path, 4 * MAX_BYTES))
+    return (("", lines) for lines in sheets(path, content, 4 * MAX_BYTES))
 
 
 def _require_at_most(path: Path, amount: int, limit: int, unit: str) -> None:

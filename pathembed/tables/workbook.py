@@ -14,9 +14,9 @@ from openpyxl.worksheet._reader import WorkSheetParser
 from pathembed.errors import TableError
 
 
-def sheets(path: Path, most_bytes: int) -> Iterator[Iterable[tuple[int, list[str]]]]:
+def sheets(path: Path, packed: bytes, most_bytes: int) -> Iterator[Iterable[tuple[int, list[str]]]]:
     """For each sheet, its rows with their numbers."""
-    content = io.BytesIO(path.read_bytes())
+    content = io.BytesIO(packed)
     try:
         archive = zipfile.ZipFile(content)
         if sum(member.file_size for member in archive.infolist()) > most_bytes:

@@ -26,7 +26,7 @@ from pathembed.store.integrity import skipping_damaged
 from pathembed.store.records import Footprints, StoredSlide
 from pathembed.store.snapshot import Snapshot
 from pathembed.support.arrays import Integers, Vectors, evenly
-from pathembed.support.files import as_path, write_file
+from pathembed.support.files import as_path, is_same_digest, write_file
 from pathembed.support.text import brief, some_names, warn_about
 from pathembed.tables.cells import as_label
 from pathembed.tables.cohort import LABEL, Classes
@@ -148,7 +148,7 @@ def _labelled_tiles(snapshot: Snapshot) -> Examples:
     kinds, stale = tile_kinds(snapshot), []
     for slide, first, own in zip(snapshot.slides, snapshot.first_ids, kinds, strict=True):
         drawn = [] if slide.kind == "patch" else read_boxes_of(snapshot.layout, slide.slide_id)
-        boxes = [drawn_box for drawn_box in drawn if drawn_box.digest == slide.digest]
+        boxes = [drawn_box for drawn_box in drawn if is_same_digest(drawn_box.digest, slide.digest)]
         stale += [slide.slide_id] if len(boxes) < len(drawn) else []
         if slide.tiles and (boxes or any(label for _, label in own)):
             labels = _labels(snapshot.reader.footprints(slide.file, slide.rows), boxes)

@@ -22,7 +22,7 @@ import simplejpeg
 
 from pathembed.errors import Message, SlideError, TableError
 from pathembed.slides.annotations import find_annotations
-from pathembed.slides.discovery import Source, digest_of
+from pathembed.slides.discovery import Source
 from pathembed.slides.images import load_image, open_image, resize
 from pathembed.slides.inputs import Inputs
 from pathembed.slides.planning import plan_slide
@@ -30,7 +30,7 @@ from pathembed.slides.reading import read_tiles, split_blocks
 from pathembed.slides.slide import open_slide
 from pathembed.slides.tiling import Tiling
 from pathembed.support.arrays import Pixels
-from pathembed.support.files import as_path, replacing, write_file
+from pathembed.support.files import as_path, replacing, sampled_digest, write_file
 from pathembed.support.progress import progress_bar
 from pathembed.support.text import warn_about
 from pathembed.tables.cohort import patient_of
@@ -60,7 +60,7 @@ class Group:
 
     def key(self) -> str:
         """A hash that changes with the tiles, but not when the inputs move to another disk."""
-        files = [(source.id, source.mpp, digest_of(source)) for source in self.sources]
+        files = [(source.id, source.mpp, sampled_digest(source.parts)) for source in self.sources]
         digest = hashlib.sha256(ascii((files, self.tiling, self.slide_mpp)).encode())
         digest.update(self.annotations.read_bytes() if self.annotations else b"")
         return digest.hexdigest()[:32]

@@ -6,8 +6,9 @@ import pytest
 from PIL import Image
 
 from pathembed.retrieval.eyepiece import find_disc
-from pathembed.retrieval.queries import QueryImage, cut_image
+from pathembed.retrieval.queries import QueryImage, cut_image, slide_of
 from pathembed.slides.images import load_image
+from pathembed.slides.tiling import Tiling
 from tests.support.photos import through_eyepiece
 from tests.support.slides import tissue_texture
 
@@ -50,3 +51,19 @@ def test_no_real_patch_is_taken_for_a_photo(shared_data):
         names = [name for name in archive.namelist() if name.endswith(".jpg")][::5]
         patches = (np.asarray(Image.open(io.BytesIO(archive.read(name)))) for name in names)
         assert [find_disc(patch) for patch in patches] == [None] * 1000
+
+
+@pytest.mark.parametrize("bar", [0, 28])
+@pytest.mark.parametrize(("across", "down"), [(0, 400), (250, 0), (60, 300)])
+def test_a_screenshots_bars_are_cropped_with_what_is_written_on_them(bar, across, down):
+    screen = np.pad(TILE, ((down, down), (across, across), (0, 0)), constant_values=bar)
+    screen[20:45, 5:45] = 255  # The clock.
+    view, (tile,) = cut_image(QueryImage(screen), ())
+    assert not view.photo and np.array_equal(tile, TILE)
+
+
+@pytest.mark.parametrize("name", ["a.hif", "a.heic", "IMG_0412", "a.download"])
+def test_a_large_photo_is_one_whatever_its_file_is_called(tmp_path, name):
+    Image.fromarray(np.tile(TILE[:100], (1, 8, 1))).save(tmp_path / name, "JPEG")
+    with slide_of(QueryImage(tmp_path / name), Tiling(), None) as slide:
+        assert slide is None

@@ -290,3 +290,36 @@ def test_a_class_that_became_text_is_still_a_class(tmp_path, full_slide, as_text
         it["properties"]["classification"] = as_text(it["properties"]["classification"])
     (tmp_path / "a.geojson").write_text(json.dumps(features))
     assert planned(full_slide, tmp_path / "a.geojson").labels == ("Tumor",) * 3
+
+
+def labels_of(slide, path, features):
+    path.write_text(json.dumps(features))
+    plan = planned(slide, path)
+    return dict(zip(map(tuple, plan.coords.tolist()), plan.labels, strict=True))
+
+
+@pytest.mark.parametrize("middle", ["Stroma", "Ignore*"])
+def test_the_innermost_of_nested_regions_wins(tmp_path, full_slide, middle):
+    rings = [("Tumor", 2, 2), ("Tumor", 0, 6), (middle, 1, 4)]
+    features = [feature(name, square(at, at, tiles)) for name, at, tiles in rings]
+    band = dict.fromkeys(block(1, 1, 4) - block(2, 2, 2), middle)
+    expected = dict.fromkeys(block(0, 0, 6) - band.keys(), "Tumor")
+    expected |= band if middle == "Stroma" else {}
+    assert labels_of(full_slide, tmp_path / "a.json", features) == expected
+
+
+@pytest.mark.parametrize(
+    ("properties", "label"),
+    [
+        ({"type": "Tumor", "name": "Region 1"}, "Tumor"),
+        ({"type": 0}, "0"),
+        ({"type": "annotation", "label": "Tumor"}, "Tumor"),
+        ({"classification": {"name": "Tumor\u00a0 bed\u200b"}}, "Tumor bed"),
+        ({"objectType": "tmaCore", "name": "A-1", "isMissing": False}, "A-1"),
+        ({"objectType": "tmaCore", "name": "A-2", "isMissing": True}, None),
+    ],
+)
+def test_the_class_is_read_where_each_tool_keeps_it(tmp_path, full_slide, properties, label):
+    features = [feature("", square(0, 0, 2)) | {"properties": properties}]
+    found = labels_of(full_slide, tmp_path / "a.json", [*features, feature("B", square(4, 4, 1))])
+    assert found == dict.fromkeys(block(0, 0, 2) if label else (), label) | {(896, 896): "B"}

@@ -1,10 +1,12 @@
 import os
 
+import numpy as np
 import pytest
 from PIL import Image
 
 from pathembed.errors import SlideError
-from pathembed.slides.discovery import discover, source_at
+from pathembed.slides.discovery import digest_of, discover, source_at
+from pathembed.support import files
 from pathembed.support.file_names import strip_slide_extension
 from tests.support.slide_formats import write_dicom, write_tiff, write_vms
 
@@ -97,3 +99,18 @@ def test_nothing_unreadable_is_passed_over(tmp_path):
 )
 def test_strip_slide_extension(name, stem):
     assert strip_slide_extension(name) == stem
+
+
+@pytest.mark.parametrize("most_hashed_whole", [1 << 10, 1 << 30])
+def test_slides_that_differ_only_between_the_samples_are_two(
+    tmp_path, monkeypatch, most_hashed_whole
+):
+    monkeypatch.setattr(files, "_MOST_HASHED_WHOLE", most_hashed_whole)
+    for name, shade in (("a", 90), ("b", 91), ("copy", 90)):
+        pixels = np.full((2048, 2048, 3), 240, np.uint8)
+        pixels[520:530, 260:270] = shade
+        write_tiff(tmp_path / f"{name}.tif", pixels)
+    a, b, copy = discover([tmp_path]).sources
+    assert (earlier := files.sampled_digest(a.parts)) == files.sampled_digest(b.parts)
+    assert digest_of(a) == digest_of(copy) and not files.is_same_digest(digest_of(a), digest_of(b))
+    assert files.is_same_digest(earlier, digest_of(a))

@@ -1,12 +1,19 @@
+import zipfile
+
 import numpy as np
 import pytest
 import shapely
+import tifffile
 
 from pathembed.errors import ScaleError, SlideError
 from pathembed.slides.annotations import read_annotations
 from pathembed.slides.discovery import discover
+from pathembed.slides.images import load_image, resize
+from pathembed.slides.planning import plan_slide
 from pathembed.slides.slide import open_slide
+from pathembed.slides.tiling import Tiling
 from tests.slides.common import corners, difference, openslide_tiles, planned, tiles_of
+from tests.support.slide_formats import write_tiff
 
 
 @pytest.fixture(scope="module")
@@ -87,3 +94,38 @@ def test_real_annotation_files(shared_data, full_slide):
     assert (qupath[0].label, aperio[0].label, len(aperio)) == ("Tumor", "CaP", 3)
     ours, theirs = (shapely.union_all([it.shape for it in both]) for both in (qupath, aperio))
     assert (ours ^ theirs).area < 1e-5 * ours.area
+
+
+@pytest.fixture(scope="module")
+def skin(slides):
+    return tifffile.imread(slides / "cmu-1-small-region.svs")
+
+
+@pytest.mark.parametrize(
+    ("glass", "dye"),
+    [
+        ((238, 228, 200), None),
+        ((168, 166, 164), None),
+        ((244, 244, 244), (1.5, 0.5, 0.9)),
+        ((244, 244, 244), (1.6, 1.1, 0.3)),
+        ((244, 244, 244), (1, 1, 1)),
+    ],
+    ids=["yellowed", "dim", "green", "blue", "silver"],
+)
+def test_the_skin_gives_its_tiles_on_any_glass_and_in_any_stain(tmp_path, skin, glass, dye):
+    light = (skin / np.float32(244)).clip(0, 1)
+    light = light.mean(axis=2, keepdims=True) ** np.float32(dye) if dye else light
+    path = write_tiff(tmp_path / "a.tif", (light * glass).astype(np.uint8))
+    assert len(planned(path)) == pytest.approx(59, abs=3)
+
+
+@pytest.mark.parametrize("name", ["101", "103", "107", "121", "122", "124", "6", "96", "99-2"])
+def test_real_pen_over_tissue_is_left_out_and_measured(shared_data, tmp_path, skin, name):
+    with zipfile.ZipFile(shared_data / "pen.zip") as archive:
+        pen = load_image(archive.read(f"pen/{name}.jpg"))
+    marked = np.tile(skin[672:2912, 448:1792], (1, 3, 1))
+    marked[1120:1568, 448:896] = resize(pen, 448, 448)
+    with open_slide(write_tiff(tmp_path / "a.tif", marked)) as slide:
+        plan = plan_slide(slide, Tiling(min_tissue=0.5))
+    assert not corners(plan.tiles) & {(x, y) for x in (448, 672) for y in (1120, 1344)}
+    assert plan.appearance.ink_mm2 > 0.02

@@ -1,11 +1,15 @@
 """Scenes are drawn at 2 µm/px, where a tile of 112 µm is 56 px."""
 
+import json
+
 import cv2
 import numpy as np
 import pytest
 
 from pathembed.errors import SlideError
+from pathembed.store.recipe import Recipe
 from tests.slides.common import planned
+from tests.support.collections import recipe_for
 from tests.support.slide_formats import write_tiff
 from tests.support.slides import GLASS, glass_image, reduced, tissue_texture
 
@@ -28,10 +32,10 @@ def canvas():
 def taken(tmp_path):
     """A map [10, 20] of the tiles that a scene gives."""
 
-    def plan(pixels):
+    def plan(pixels, **tiling):
         path = write_tiff(tmp_path / "a.tiff", pixels, 2, compression="jpeg")
         found = np.zeros((10, 20), bool)
-        columns, rows = planned(path, mpp=2, tile_px=TILE).coords.T // TILE
+        columns, rows = planned(path, mpp=2, tile_px=TILE, **tiling).coords.T // TILE
         found[rows, columns] = True
         return found
 
@@ -75,15 +79,54 @@ def test_a_strongly_blue_follicle_in_ihc_is_kept(canvas, dark, taken):
     assert np.array_equal(taken(canvas), tiles_at(LEFT, RIGHT))
 
 
+@pytest.mark.parametrize("colour", [(95, 45, 8), (150, 100, 55)])
+def test_a_small_solid_focus_of_dab_is_kept(canvas, dark, taken, colour):
+    canvas[LEFT] = canvas[RIGHT] = stained(dark, (200, 200, 218))
+    canvas[224:280, 224:280] = colour
+    assert np.array_equal(taken(canvas), tiles_at(LEFT, RIGHT))
+
+
 def test_fat_is_kept(canvas, dark, taken):
     canvas[LEFT], canvas[RIGHT] = dark, fat()
     assert np.array_equal(taken(canvas), tiles_at(LEFT, RIGHT))
 
 
-@pytest.mark.parametrize("colour", [(80, 130, 200), (110, 185, 150)], ids=["blue", "green"])
-def test_a_special_stain_is_not_taken_for_pen(canvas, dark, taken, colour):
+@pytest.mark.parametrize("ink", [None, (20, 20, 25), (30, 130, 80), (30, 60, 170), (200, 60, 170)])
+@pytest.mark.parametrize(
+    "colour", [(80, 130, 200), (110, 185, 150), (120, 120, 120)], ids=["blue", "green", "silver"]
+)
+def test_a_special_stain_is_told_from_pen(canvas, dark, taken, colour, ink):
     canvas[LEFT] = stained(dark, colour)
+    if ink:
+        cv2.circle(canvas, (830, 280), 170, ink, 90, cv2.LINE_AA)
     assert np.array_equal(taken(canvas), tiles_at(LEFT))
+
+
+ACROSS = np.linspace(0, 1, 1120)[:, None]
+TINTS = {
+    "yellow": (0.98, 0.94, 0.8),
+    "dim": (0.62, 0.61, 0.6),
+    "blue": (0.85, 0.92, 1),
+    "yellowing": 1 - ACROSS * (0.03, 0.07, 0.2),
+    "darkening": 1 - ACROSS * (0.35, 0.35, 0.35),
+    "half under an old coverslip": 1 - (ACROSS > 0.5) * (0.01, 0.03, 0.1),
+}
+
+
+@pytest.mark.parametrize("tint", TINTS)
+def test_the_glass_may_have_any_tint_and_may_drift(canvas, dark, taken, tint):
+    canvas[LEFT], canvas[RIGHT] = stained(dark, (228, 205, 222)), dark
+    found = taken((canvas * np.array(TINTS[tint])).astype(np.uint8))
+    assert np.array_equal(found, tiles_at(LEFT, RIGHT))
+
+
+def test_a_collection_of_an_earlier_release_keeps_its_rule(canvas, dark, taken):
+    written = json.loads(recipe_for(4).to_json())
+    assert Recipe.from_json(json.dumps(written)).tiling.tissue_rule == 2
+    del written["tiling"]["tissue_rule"]
+    rule = Recipe.from_json(json.dumps(written)).tiling.tissue_rule
+    canvas[LEFT] = dark
+    assert taken((canvas * np.array(TINTS["yellow"])).astype(np.uint8), tissue_rule=rule).all()
 
 
 @pytest.mark.parametrize("width_px", [24, 90])

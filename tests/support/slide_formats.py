@@ -1,5 +1,8 @@
 """Generated slides in containers other than plain SVS."""
 
+import struct
+from itertools import product
+
 import imagecodecs
 import numpy as np
 import tifffile
@@ -123,17 +126,68 @@ def overwrite_tag(path, name, value):
 
 def write_scn(path, pixels, origin_px):
     """A Leica slide at 0.5 µm/px: one scanned area, with unscanned glass around it."""
-    height, width = pixels.shape[:2]
     x, y = origin_px
-    description = f"""<?xml version="1.0"?>
-<scn xmlns="http://www.leica-microsystems.com/scn/2010/10/01">
-<collection sizeX="{(width + 2 * x) * 500}" sizeY="{(height + 2 * y) * 500}"><image>
-<pixels><dimension sizeX="{width}" sizeY="{height}" r="0" ifd="0"/></pixels>
+    glass_px = pixels.shape[1] + 2 * x, pixels.shape[0] + 2 * y
+    return write_scn_regions(path, glass_px, [(origin_px, [pixels], (1,))])
+
+
+def write_scn_regions(path, glass_px, regions):
+    """Each region is its corner, its focal planes, and the downsamples of its levels."""
+    pages, images = [], ""
+    for (x, y), planes, downs in regions:
+        (height, width), levels = planes[0].shape[:2], ""
+        for (z, plane), (rank, down) in product(enumerate(planes), enumerate(downs)):
+            size = f'sizeX="{width // down}" sizeY="{height // down}"'
+            levels += f'<dimension {size} r="{rank}" z="{z}" ifd="{len(pages)}"/>'
+            pages.append(reduced(plane, down))
+        images += f"""<image><pixels>{levels}</pixels>
 <view sizeX="{width * 500}" sizeY="{height * 500}" offsetX="{x * 500}" offsetY="{y * 500}"/>
 <scanSettings><objectiveSettings><objective>20</objective></objectiveSettings>
 <illuminationSettings><illuminationSource>brightfield</illuminationSource></illuminationSettings>
-</scanSettings></image></collection></scn>"""
-    return write_tiff(path, pixels, compression="jpeg", description=description)
+</scanSettings></image>"""
+    description = f"""<?xml version="1.0"?>
+<scn xmlns="http://www.leica-microsystems.com/scn/2010/10/01">
+<collection sizeX="{glass_px[0] * 500}" sizeY="{glass_px[1] * 500}">{images}</collection></scn>"""
+    scale = {"resolution": (2e4, 2e4), "resolutionunit": "CENTIMETER"}
+    layout = {"tile": (256, 256), "photometric": "rgb", "compression": "jpeg", "metadata": None}
+    with tifffile.TiffWriter(path) as tiff:
+        for page in pages:
+            tiff.write(page, description=description, **scale, **layout)
+    return path
+
+
+def write_czi(path, regions):
+    """A Zeiss slide at 0.5 µm/px, in JPEG XR. Each region is its corner and its focal planes."""
+
+    def segment(name, content):
+        size = -(-len(content) // 32) * 32
+        return struct.pack("<16sqq", name, size, len(content)) + content.ljust(size, b"\0")
+
+    start, body, entries = 32 + 512, b"", []
+    for scene, ((x, y), planes) in enumerate(regions):
+        for (z, plane), down in product(enumerate(planes), (1, 2, 4)):
+            level, (height, width) = reduced(plane, down), plane.shape[:2]
+            axes = [(b"X", x, width, level.shape[1]), (b"Y", y, height, level.shape[0])]
+            axes += [(b"C", 0, 1, 1), (b"Z", z, 1, 1), (b"S", scene, 1, 1)]
+            axes += [(b"M", 0, 1, 1)] * (down == 1)
+            place, is_reduced = start + len(body), 2 * (down > 1)
+            entry = struct.pack("<2siqiiB5xi", b"DV", 3, place, 0, 4, is_reduced, len(axes))
+            entry += b"".join(struct.pack("<4siifi", *axis[:3], 0, axis[3]) for axis in axes)
+            # The last byte of the pixel format's GUID makes it decode blue first, as Zeiss's do.
+            data = imagecodecs.jpegxr_encode(level)
+            data = data.replace(b"\x8d\xc9\x0d", b"\x8d\xc9\x0c", 1)
+            head = (struct.pack("<iiq", 0, 0, len(data)) + entry).ljust(256, b"\0")
+            body += segment(b"ZISRAWSUBBLOCK", head + data)
+            entries.append(entry)
+    directory = segment(b"ZISRAWDIRECTORY", struct.pack("<i124x", len(entries)) + b"".join(entries))
+    scale = "".join(f'<Distance Id="{axis}"><Value>5e-07</Value></Distance>' for axis in "XY")
+    xml = f"<ImageDocument><Metadata><Scaling><Items>{scale}</Items></Scaling></Metadata>"
+    xml = f"{xml}</ImageDocument>".encode()
+    metadata = segment(b"ZISRAWMETADATA", struct.pack("<ii248x", len(xml), 0) + xml)
+    places = start + len(body), start + len(body) + len(directory)
+    header = struct.pack("<ii8x32xiqqiq", 1, 0, 0, *places, 0, 0).ljust(512, b"\0")
+    path.write_bytes(segment(b"ZISRAWFILE", header) + body + directory + metadata)
+    return path
 
 
 def write_vms(path, pixels, centre_offset_nm=(0, 0)):
@@ -152,8 +206,13 @@ def write_vms(path, pixels, centre_offset_nm=(0, 0)):
     return path
 
 
-def write_dicom(folder, pixels, *, photometric="YBR_FULL_422", suffix=".dcm"):
-    """A series of two levels at 0.5 µm/px. OpenSlide rejects `photometric="YBR_FULL"`."""
+def write_dicom(
+    folder, pixels, *, photometric="YBR_FULL_422", suffix=".dcm", padded=False, before=()
+):
+    """A series of two levels at 0.5 µm/px. OpenSlide rejects `photometric="YBR_FULL"`.
+
+    `padded` levels count whole frames in their size, as Philips's do. `before` are focal planes.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     shared = ("StudyInstanceUID", "SeriesInstanceUID", "FrameOfReferenceUID")
     uids = {name: generate_uid() for name in shared}
@@ -161,9 +220,12 @@ def write_dicom(folder, pixels, *, photometric="YBR_FULL_422", suffix=".dcm"):
     paths = []
     for down in (1, 4):
         level = reduced(pixels, down)
-        tiles = stored_tiles(level, 256)
+        tiles = [it for each in (*before, pixels) for it in stored_tiles(reduced(each, down), 256)]
+        rows, columns = (side + -side % 256 * padded for side in level.shape[:2])
         frames = [imagecodecs.jpeg8_encode(it, 95, subsampling=sampling) for it in tiles]
-        measures = _dataset(PixelSpacing=[0.0005 * down] * 2, SliceThickness=0.001)
+        measures = _dataset(
+            PixelSpacing=[0.0005 * down] * 2, SliceThickness=0.001, SpacingBetweenSlices=0.001
+        )
         data = _dataset(
             **uids,
             SOPClassUID=VLWholeSlideMicroscopyImageStorage,
@@ -171,9 +233,9 @@ def write_dicom(folder, pixels, *, photometric="YBR_FULL_422", suffix=".dcm"):
             Modality="SM",
             ImageType=["ORIGINAL", "PRIMARY", "VOLUME", "NONE"],
             DimensionOrganizationType="TILED_FULL",
-            TotalPixelMatrixColumns=level.shape[1],
-            TotalPixelMatrixRows=level.shape[0],
-            TotalPixelMatrixFocalPlanes=1,
+            TotalPixelMatrixColumns=columns,
+            TotalPixelMatrixRows=rows,
+            TotalPixelMatrixFocalPlanes=1 + len(before),
             NumberOfOpticalPaths=1,
             OpticalPathSequence=[_dataset(OpticalPathIdentifier="0")],
             SharedFunctionalGroupsSequence=[_dataset(PixelMeasuresSequence=[measures])],

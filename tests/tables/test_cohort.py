@@ -32,9 +32,8 @@ def test_spellings_of_a_label_are_one_class_everywhere(lung, tmp_path):
     assert (list(cohort.classes), cohort.positive) == (names, 0)
     assert pathembed.probe(folder, "diagnosis").classes == names
     assert list(pathembed.evaluate(folder).categories) == names
-    assert (
-        sorted(each.label for each in pathembed.consult(folder, slide="s00").suggestions) == names
-    )
+    answer = pathembed.consult(folder, slide="s00")
+    assert (answer.diagnoses, answer.suggestions[0].label) == (2, names[0])
     assert pathembed.qc(folder, batch="site").batch.diagnosis.values == 2
     tissue = pathembed.train_tissue(folder, label="diagnosis", out=tmp_path / "tissue")
     assert [each.name for each in tissue.classes] == names

@@ -120,3 +120,14 @@ def test_a_comma_in_a_number_is_settled_by_its_column(
     joined(f'slide_id,stage\na,"1,250"\nb,"{other}"\n', "ab")
     assert pathembed.open(tmp_path / "c").slides()["stage"].tolist() == numbers
     assert ("is read as 1250" in caplog.text) == warned
+
+
+def test_slides_that_are_listed_under_their_patient_get_both_rows(joined, tmp_path):
+    slides = [f"patient_{case}_node_{node}" for case in ("001", "010") for node in (0, 1)]
+    rows = [f"{slide}.tif,{stage}" for slide, stage in zip(slides, "abcd", strict=True)]
+    lines = ["patient,stage", "patient_001.zip,pN0", *rows[:2], "patient_010.zip,pN1", *rows[2:]]
+    for _ in range(2):
+        assert joined("\n".join(lines), slides) == [
+            (slide[:11], stage) for slide, stage in zip(slides, "abcd", strict=True)
+        ]
+    assert Collection(tmp_path / "c").slides()[3].metadata["patient_stage"] == "pN1"

@@ -1,4 +1,7 @@
 import csv
+import gzip
+import io
+import zipfile
 
 import openpyxl
 import pytest
@@ -116,3 +119,48 @@ def test_our_own_table_keeps_names_that_a_users_would_lose(tmp_path):
     row = {"p_A": "1,000", "p_a": "=1+1", "p_a b": "007", "p_a_b": ""}
     write_csv(tmp_path / "t.csv", list(row), [list(row.values())])
     assert read_own_table(tmp_path / "t.csv") == [row]
+
+
+@pytest.mark.parametrize("name", ["t.csv.gz", "t.zip", "T.XLSX.GZ"])
+def test_a_packed_table_is_read_as_it_is_unpacked(tmp_path, name):
+    text, path = b"slide_id,mpp\n007,0.25\nNA,0.5\n", tmp_path / name
+    if "XLSX" in name:
+        book = openpyxl.Workbook()
+        for line in text.decode().split():
+            book.active.append(line.split(","))
+        book.save(file := io.BytesIO())
+        text = file.getvalue()
+    path.write_bytes(gzip.compress(text))
+    if name.endswith("zip"):
+        with zipfile.ZipFile(path, "w") as archive:
+            for member in ("README.md", "data/", "data/t.csv", "__MACOSX/data/._t.csv"):
+                archive.writestr(member, text * member.startswith("data/t"))
+    assert read_table(path, needs=["slide_id"]).rows == CLEAN
+    path.write_bytes(path.read_bytes()[:-30])
+    with pytest.raises(TableError, match="cannot be unpacked"):
+        read_table(path, needs=["slide_id"])
+
+
+@pytest.mark.parametrize(
+    ("upper", "lower", "columns"),
+    [
+        ("slide_id,Receptors,,Age", ",ER,PR,", "er pr age"),
+        ("slide_id,Receptors,,Age", "slide_id,ER,PR,years", "er pr age"),
+        ("slide_id,Primary,,Node", ",ER,PR,ER", "primary_er pr node_er"),
+        (",Primary,,Node", "slide_id,ER,PR,ER", "primary_er pr node_er"),
+    ],
+)
+def test_a_header_of_two_rows_names_each_column(tmp_path, upper, lower, columns):
+    found = read_table(table(tmp_path, f"{upper}\n{lower}\ns1,a,b,c\n"), needs=["slide_id"])
+    assert found.rows == [{"slide_id": "s1", **dict(zip(columns.split(), "abc", strict=True))}]
+
+
+def test_a_workbooks_merged_header_names_each_column(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["slide_id", "Receptors", None], [None, "ER", "PR"], ["s1", "pos", "neg"]):
+        book.active.append(row)
+    for cells in ("A1:A2", "B1:C1"):
+        book.active.merge_cells(cells)
+    book.save(tmp_path / "t.xlsx")
+    found = read_table(tmp_path / "t.xlsx", needs=["slide_id"])
+    assert found.rows == [{"slide_id": "s1", "er": "pos", "pr": "neg"}]

@@ -10,8 +10,11 @@ from pathembed.slides.geometry import Box
 from pathembed.support.arrays import Pixels
 
 BACKGROUND = 255
+# Files round the scales of their levels by less than this.
+_ROUNDING = 0.003
 CACHE_BYTES = 48 * 2**20
 """How much of its decoded segments each open slide keeps."""
+_LEAST_CACHE_BYTES = 4 * 2**20
 
 
 @dataclass(frozen=True)
@@ -26,14 +29,22 @@ class Level:
     """Whether it is decoded from the full-resolution data, and not stored on its own."""
 
     @classmethod
-    def under(cls, base_width: int, base_height: int, width: int, height: int) -> "Level":
+    def under(
+        cls, base_width: int, base_height: int, width: int, height: int, stated: float = 1
+    ) -> "Level":
         """The level of that size, with a downsample such as 4.0003 put right.
 
         Scanners reduce by a whole factor and then round the size. Taking the ratio of the sizes
-        for the factor would shift tiles more and more across the slide.
+        for the factor would shift tiles more and more across the slide. Others pad a level to
+        whole tiles, so that only the downsample that is `stated` for it is right. Some state the
+        same scale for every level, which is ignored.
         """
         whole = max(1, round(max(base_width, base_height) / max(width, height)))
-        if abs(base_width / whole - width) <= 1 and abs(base_height / whole - height) <= 1:
+        fits = abs(base_width / whole - width) <= 1 and abs(base_height / whole - height) <= 1
+        if stated > 1.1 and not (fits and abs(stated / whole - 1) < 0.03):
+            down = round(stated) if abs(stated / round(stated) - 1) < _ROUNDING else stated
+            return cls(width, height, down, down)
+        if fits:
             return cls(width, height, whole, whole)
         return cls(width, height, base_width / width, base_height / height)
 
@@ -66,6 +77,11 @@ class Reader(Protocol):
 
     def close(self) -> None:
         """Release the file."""
+
+
+def segments_to_cache(segment_px: int, regions: int) -> int:
+    """How many segments of so many pixels each region of a slide may keep."""
+    return max(1, max(CACHE_BYTES // regions, _LEAST_CACHE_BYTES) // (3 * segment_px))
 
 
 def assembled(box: Box, width: int, height: int, segment: Callable[[int, int], Pixels]) -> Pixels:

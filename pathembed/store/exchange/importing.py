@@ -27,7 +27,14 @@ from pathembed.slides.slide import open_slide
 from pathembed.store.collection import Collection
 from pathembed.store.exchange.formats import check_format
 from pathembed.store.exchange.merging import Destination
-from pathembed.store.exchange.reading import Bag, own_recipe, read_bag, read_own_file
+from pathembed.store.exchange.reading import (
+    Bag,
+    holds_places,
+    own_recipe,
+    read_bag,
+    read_own_file,
+    slide_name,
+)
 from pathembed.store.failures import as_failed_inputs, note_failures
 from pathembed.store.features import Provenance
 from pathembed.store.index.updating import update_index
@@ -129,7 +136,7 @@ def _find_bags(folder: Path, format: str | None) -> dict[str, Path]:
     suffixes = _SUFFIXES.get(format, _ALL[:2])
     files = _list_files(folder, set())
     paths = [path for path in files if path.suffix.lower() in suffixes]
-    paths = [path for path in paths if not path.name.endswith("coords.npy")]
+    paths = [path for path in paths if not holds_places(path)]
     dead = [str(path) for path in files if not path.suffix and is_dead_link(path)]
     warn_about("links point nowhere, so any features under them are missed", dead)
     if not paths:
@@ -145,7 +152,7 @@ def _find_bags(folder: Path, format: str | None) -> dict[str, Path]:
     for path in sorted(paths, key=lambda path: _ALL.index(path.suffix.lower())):
         folders = path.relative_to(folder).parts[:-1]
         parents = [name for name in folders if name not in _CLAM_FOLDERS]
-        place = "/".join([*parents, strip_slide_extension(path.stem)])
+        place = "/".join([*parents, strip_slide_extension(slide_name(path))])
         if by_place.setdefault(place, path) != path and by_place[place].suffix == path.suffix:
             raise FeatureFileError(f"{by_place[place]} and {path} name one slide. Move one away.")
     names = {place: place.rpartition("/")[2] for place in sorted(by_place)}

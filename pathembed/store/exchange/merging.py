@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,15 @@ from pathembed.store.index.updating import update_index
 from pathembed.store.integrity import damaged_slides
 from pathembed.store.records import SlideInfo, StoredFile, StoredSlide, Tiles, Transfer
 from pathembed.store.writer import Metadata, Writer, writing
-from pathembed.support.files import as_path, as_paths, exists, explained, files_in, replacing
+from pathembed.support.files import (
+    as_path,
+    as_paths,
+    exists,
+    explained,
+    files_in,
+    is_same_digest,
+    replacing,
+)
 from pathembed.support.progress import progress_bar
 from pathembed.support.text import warn_about
 from pathembed.tables.cohort import patient_of
@@ -40,7 +49,7 @@ class Destination:
     def wants(self, slide: SlideInfo, path: Path) -> bool:
         """Whether to add one of pathembed's own slides. If not, it counts as skipped or failed."""
         ours = self.known.get(slide.slide_id)
-        if ours and ours.digest and _content(ours) == _content(slide):
+        if ours and ours.digest and _is_same(ours, slide):
             if not isinstance(ours, StoredSlide) and ours not in self.added:
                 return True  # Its features were lost.
             self.skipped.append(slide.slide_id)
@@ -73,8 +82,9 @@ class Destination:
         )
 
 
-def _content(slide: SlideInfo) -> tuple[object, ...]:
-    return slide.digest, slide.settings, slide.tiles, slide.mpp
+def _is_same(ours: SlideInfo, theirs: SlideInfo) -> bool:
+    tiles = attrgetter("settings", "tiles", "mpp")
+    return is_same_digest(ours.digest, theirs.digest) and tiles(ours) == tiles(theirs)
 
 
 def merge(
@@ -141,7 +151,7 @@ def _copy_notes(destination: Destination, source: Collection, slides: Sequence[S
     target = destination.collection
     for slide in slides:
         ours = destination.known.get(slide.slide_id)
-        same_scan = ours and ours.digest == slide.digest
+        same_scan = ours and is_same_digest(ours.digest, slide.digest)
         if ours and same_scan and (boxes := read_boxes_of(source, slide.slide_id)):
             adopt_boxes(target, ours, boxes)
     with source.catalogue() as catalogue:

@@ -10,6 +10,7 @@ from typing import TypeVar
 from pathembed.errors import CollectionError, Message, UsageError
 from pathembed.store.groups import hospital_of_slide
 from pathembed.store.records import SlideInfo
+from pathembed.support.files import is_same_digest
 from pathembed.support.text import some_names
 from pathembed.tables.cohort import spelling, tcga_patient
 
@@ -65,7 +66,9 @@ def with_distinct_cases(
 
 def _is_known(slide: SlideInfo, known: Mapping[str, SlideInfo]) -> bool:
     ours = known.get(slide.slide_id)
-    return ours is not None and (ours.digest, ours.case_id) == (slide.digest, slide.case_id)
+    return bool(
+        ours and ours.case_id == slide.case_id and is_same_digest(ours.digest, slide.digest)
+    )
 
 
 def _hospitals(slides: Sequence[SlideInfo]) -> dict[str, str]:

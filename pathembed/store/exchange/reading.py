@@ -3,14 +3,12 @@
 Our own are a collection's files and TRIDENT dumps, which both state their recipe.
 """
 
-import io
 import json
 import os
-import pickle
-import warnings
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +18,8 @@ from imagecodecs import deflate_crc32
 from numpy.typing import NDArray
 
 from pathembed.errors import FeatureFileError, PathembedError
+from pathembed.slides.tiling import grid_step
+from pathembed.store.exchange.tensors import PICKLED, read_tensors
 from pathembed.store.features import (
     FeatureReader,
     Provenance,
@@ -31,7 +31,6 @@ from pathembed.store.features import (
 from pathembed.store.recipe import UNNAMED, Origin, Recipe
 from pathembed.store.records import SlideInfo, Tiles
 from pathembed.support.arrays import Floats, Vectors
-from pathembed.support.dependencies import needed_for
 from pathembed.support.files import explained
 from pathembed.support.text import some_names
 
@@ -39,10 +38,8 @@ MADE_UP_COORDS, MADE_UP_SIZE = "placeholder_coords", "placeholder_tile_size"
 """Attributes of a STAMP dump. They mark values that were made up because STAMP needs them."""
 DUMP_RECORD = "pathembed"
 """The attribute of a TRIDENT dump that lets it be imported as pathembed's own features."""
-_PICKLED = (
-    "It is damaged, or holds Python objects, which are never loaded as they can run code. "
-    "Save the features as a bare tensor or array."
-)
+_SLIDEFLOW_PLACES, _TIATOOLBOX_PLACES = ".index.npz", ".position.npy"
+_TIATOOLBOX_ENDING = re.compile(r"\.features(\.0)?$")
 _TRIDENT_UM_PER_PX_AT_1X = 10
 _FEATURE_NAMES = ("feats", "features", "patch_embeddings", "embeddings", "embedding", "feature")
 _COORD_NAMES = ("coords", "coordinates")
@@ -68,11 +65,10 @@ def read_bag(path: Path) -> Bag:
         if suffix in (".h5", ".hdf5"):
             with h5py.File(path, "r", locking=False) as file:
                 return _hdf5_bag(file)
-        arrays = _tensors(path) if suffix in (".pt", ".pth") else _numpy_arrays(path)
-        return Bag(
-            Origin(tool="clam", encoder=UNNAMED),
-            *_features_and_coords(arrays, _features_name(arrays)),
-        )
+        arrays = read_tensors(path) if suffix in (".pt", ".pth") else _numpy_arrays(path)
+        features, coords = _features_and_coords(arrays, _features_name(arrays))
+        bag = Bag(Origin(tool="clam", encoder=UNNAMED), features, coords)
+        return _with_places(bag, path) if coords is None and len(features) else bag
     except (PathembedError, MemoryError):
         raise
     except Exception as error:  # A damaged file raises whatever the loader trips over.
@@ -91,30 +87,36 @@ def _numpy_arrays(path: Path) -> dict[str, NDArray[Any]]:
         except ValueError as error:
             if "pickle" not in str(error):
                 raise
-            raise FeatureFileError(_PICKLED) from error
+            raise FeatureFileError(PICKLED) from error
 
 
-def _tensors(path: Path) -> dict[str, NDArray[Any]]:
-    with needed_for("Reading a .pt file"):
-        import torch
+def slide_name(path: Path) -> str:
+    """The slide that a bag is named after. TIAToolbox adds `.features` to it."""
+    return _TIATOOLBOX_ENDING.sub("", path.stem) if path.suffix == ".npy" else path.stem
 
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            loaded = torch.load(io.BytesIO(path.read_bytes()), "cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise FeatureFileError(_PICKLED) from error
-    named = loaded if isinstance(loaded, dict) else {"features": loaded}
-    tensors = {str(name): value for name, value in named.items() if torch.is_tensor(value)}
-    if not tensors:
-        raise FeatureFileError(
-            f"It holds a {type(loaded).__name__}. Save the features as a tensor, or a dict of them."
-        )
-    if any(tensor.layout != torch.strided or tensor.is_meta for tensor in tensors.values()):
-        raise FeatureFileError("Its tensor is not a dense one.")
-    return {
-        name: (tensor.float() if tensor.is_floating_point() else tensor).detach().numpy()
-        for name, tensor in tensors.items()
-    }
+
+def holds_places(path: Path) -> bool:
+    """Whether a file is no bag, but holds the positions of the tiles of one."""
+    return path.name.endswith((_SLIDEFLOW_PLACES, _TIATOOLBOX_PLACES, "coords.npy"))
+
+
+def _with_places(bag: Bag, path: Path) -> Bag:
+    """The bag with the positions that its tool wrote to a second file, if there is one."""
+    name, rows = slide_name(path), len(bag.features)
+    if (centres := path.with_name(name + _SLIDEFLOW_PLACES)).exists():
+        coords = _checked_coords(_numpy_arrays(centres)["arr_0"], rows)
+        return replace(bag, coords=coords - grid_step(coords.astype(np.int64)) // 2)
+    if (bounds := path.with_name(name + _TIATOOLBOX_PLACES)).exists():
+        boxes = _numpy_arrays(bounds)["features"].reshape(-1, 4).astype(np.float64)
+        coords = _checked_coords(boxes[:, :2], rows)
+        return replace(bag, coords=coords, tile_side=boxes[:, 2] - boxes[:, 0])
+    patches = path.parent.parent / "patches" / f"{name}_patches.h5"
+    if path.parent.name.startswith("features_") and patches.exists():
+        with h5py.File(patches, "r", locking=False) as file:
+            coords = _checked_coords(file["coords"][()], rows)
+            side = _number(file["coords"].attrs, "patch_size_level0")
+        return replace(bag, coords=coords, tile_side=side)
+    return bag
 
 
 def _features_name(arrays: Mapping[str, Any]) -> str:

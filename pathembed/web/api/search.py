@@ -280,7 +280,7 @@ def preview(atlas: TheAtlas, image: UploadFile) -> Preview:
     with naming(image):
         pixels = load_image(content)
     height, width = pixels.shape[:2]
-    whole = Box(0, 0, width, height)
-    crop = cut_image(QueryImage(pixels), ())[0].box or whole
+    view = cut_image(QueryImage(pixels), ())[0]
+    crop = view.box or Box(0, 0, width, height)
     picture = data_uri(encode_jpeg(shrunk(pixels, _PREVIEW_PX)))
-    return Preview(width, height, crop, crop != whole, picture, False)
+    return Preview(width, height, crop, view.photo, picture, False)

@@ -16,6 +16,7 @@ from pathembed.store import boxes
 from pathembed.store.collection import Collection, retry_if_changed
 from pathembed.store.measures import SAMPLED_TILES, blurred_share_of, read_measures
 from pathembed.store.records import StoredSlide
+from pathembed.support.files import is_same_digest
 from pathembed.tissue.model import required_model
 from pathembed.tissue.tile_classes import classes_of
 from pathembed.web.atlas import IN_TURN, TheAtlas, TheSlide
@@ -121,4 +122,7 @@ def delete_box(
 
 
 def _named(slide: StoredSlide, drawn: list[boxes.DrawnBox]) -> list[NamedBox]:
-    return [NamedBox(box.id, box.label, box.box, box.digest != slide.digest) for box in drawn]
+    return [
+        NamedBox(box.id, box.label, box.box, not is_same_digest(box.digest, slide.digest))
+        for box in drawn
+    ]

@@ -91,10 +91,13 @@ def test_bad_bags_fail_by_name_and_no_code_runs(tmp_path):
     for name, bag in (BAGS | odd | {"empty": np.empty(0, "f4")}).items():
         write_bag(folder, name, bag, "clam-pt")
     torch.save(Payload(tmp_path / "ran"), folder / "code.pt")
+    torch.save(np.array([Payload(tmp_path / "ran")]), folder / "inside.pt")
+    torch.save(np.array([1.0], object), folder / "objects.pt")
     (folder / "cut.h5").write_bytes(b"\x89HDF")
     done = import_features(folder, tmp_path / "c", index=False)
     reasons = {failure.path.stem: failure.reason for failure in done.failed}
     expected = {"0-wide": "9 wide", "nan": "NaN", "code": "never loaded", "cut": "not a readable"}
+    expected |= {"inside": "never loaded", "objects": "never loaded"}
     assert reasons.keys() == expected.keys()
     assert all(phrase in reasons[name] for name, phrase in expected.items())
     assert (done.embedded, (tmp_path / "ran").exists()) == (3, False)
@@ -191,6 +194,11 @@ def test_stamp_gets_what_its_loader_needs_and_made_up_places_do_not_come_back(tm
         ("virchow", 2560, "virchow-full"),
         ("virchow2", 2560, "full-virchow2"),
         ("virchow2", 1280, "virchow2"),
+        ("virchow2-cls", 1280, "virchow2"),
+        ("conch_v1", 512, "conch"),
+        ("conch_v15", 768, "conch1_5"),
+        ("uni_v1", 1024, "uni"),
+        ("hoptimus0", 1536, "h-optimus-0"),
     ],
 )
 def test_stamp_is_never_told_the_name_of_other_vectors(tmp_path, ours, dim, theirs):
@@ -199,3 +207,24 @@ def test_stamp_is_never_told_the_name_of_other_vectors(tmp_path, ours, dim, thei
     dump_features(tmp_path / "c", tmp_path / "out", format="stamp")
     with h5py.File(tmp_path / "out/a.h5") as file:
         assert file.attrs["extractor"] == theirs
+
+
+@pytest.mark.parametrize("tool", ["slideflow", "tiatoolbox", "trident"])
+def test_positions_in_a_second_file_come_with_their_bag(tmp_path, tool):
+    (folder := tmp_path / "job" / "features_uni").mkdir(parents=True)
+    bag, places = BAGS["a.1"], grid(5)
+    if tool == "slideflow":
+        torch.save(torch.from_numpy(bag), folder / "a.1.pt")
+        np.savez(folder / "a.1.index.npz", places + 256)
+    elif tool == "tiatoolbox":
+        np.save(folder / "a.1.features.0.npy", bag)
+        np.save(folder / "a.1.position.npy", np.hstack([places, places + 512]))
+    else:
+        torch.save(np.asfortranarray(bag), folder / "a.1.pt")
+        (patches := folder.with_name("patches")).mkdir()
+        with h5py.File(patches / "a.1_patches.h5", "w") as file:
+            file["coords"] = places
+    done = import_features(folder.parent, tmp_path / "c", index=False)
+    assert (done.embedded, done.failed) == (1, [])
+    tiles = Collection(tmp_path / "c").read("a.1")
+    assert np.array_equal(tiles.features, bag) and np.array_equal(tiles.coords, places)
