@@ -135,8 +135,9 @@ def main():
         command = [sys.executable, "-m", "pathembed", "ui", "-c", folder, "--port", "0"]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
             try:
-                link = server.stdout.readline().split()[1]
+                link, token = server.stdout.readline().split()[1].split("?token=")
                 with httpx2.Client(base_url=link, timeout=120, trust_env=False) as client:
+                    client.headers["Authorization"] = f"Bearer {token}"
                     measure(client, tissue_like_tiles(PLANTED, input_px), options.slides)
                 status = Path(f"/proc/{server.pid}/status").read_text()
                 peak_kb = int(status.partition("VmHWM:")[2].split()[0])

@@ -237,3 +237,15 @@ def refuse_newer_format(
             f"{origin} has format version {version}, and this release reads up to {newest}. "
             "Upgrade pathembed."
         )
+
+
+def would_replace(path: object, what: str, elsewhere: str) -> UsageError:
+    """The refusal to replace earlier work. `elsewhere` is what to change so as to keep both."""
+    return UsageError(
+        Message(
+            "{} holds {}. Choose another {}, or add {overwrite} to replace it.",
+            path,
+            what,
+            elsewhere,
+        )
+    )

@@ -69,9 +69,10 @@ def assert_works_without_torch(python, brought, work, **variables):
     serving = [*command, "ui", "--port=0", "--model=mil"]
     with subprocess.Popen(serving, stdout=subprocess.PIPE, **options) as server:
         try:
-            url = next(word for word in server.stdout.readline().split() if "://" in word)
+            url, token = server.stdout.readline().split()[1].split("?token=")
             files = {"images": (brought / "query.png").read_bytes()}
             with httpx2.Client(base_url=url, trust_env=False, timeout=60) as page:
+                page.headers["Authorization"] = f"Bearer {token}"
                 assert (
                     page.post("api/search", files=files).json()[0]["slide_id"] == best["slide_id"]
                 )

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from graphlib import TopologicalSorter
 from pathlib import Path
+from urllib.parse import urljoin
 
 import click
 import grimp
@@ -109,7 +110,10 @@ def test_a_classifier_is_trained_scored_and_served_from_python(home):
     pathembed.dump_features("~/cohort", "~/dumped")
     pathembed.import_features("~/dumped", "~/imported")
     with pathembed.ui("~/imported", model="~/model", port=0, same_encoder=True) as page:
-        (served,) = httpx2.get(f"{page.url}api/scores?slide=s00", trust_env=False).json()
+        with httpx2.Client(
+            headers={"Authorization": f"Bearer {page.token}"}, trust_env=False
+        ) as client:
+            (served,) = client.get(urljoin(page.url, "api/scores?slide=s00")).json()
     assert served["probabilities"] == scores[0].probabilities
     with pytest.raises(httpx2.ConnectError):
         httpx2.get(page.url, trust_env=False)

@@ -18,7 +18,7 @@ from pathembed.cli.output import print_json, print_table, printable
     help="Weights from `pathembed train`, MoCo v3, Lightly, Lunit, Ciga or PathDino, or ENCODER's.",
 )
 @options.repository
-@click.option("--name", help="The entry's name. An entry that has it is replaced.")
+@click.option("--name", help="The entry's name.")
 @click.option(
     "--mean",
     metavar="R,G,B",
@@ -53,6 +53,7 @@ from pathembed.cli.output import print_json, print_table, printable
 @click.option(
     "--tensorrt", is_flag=True, help="Have Triton run it in fp16 through TensorRT. Needs a GPU."
 )
+@options.overwrite
 @options.as_json
 def export(as_json: bool, **settings: Any) -> None:
     """Export an encoder to ONNX, as an entry that Triton can serve.

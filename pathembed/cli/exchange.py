@@ -23,6 +23,7 @@ FORMAT = click.Choice(FORMATS, case_sensitive=False)
     help="clam writes both h5_files/ and pt_files/.",
 )
 @options.slide_ids
+@options.overwrite
 @options.as_json
 def dump(slide_ids: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
     """Write a collection's features and metadata into FOLDER, for TRIDENT, CLAM or STAMP."""

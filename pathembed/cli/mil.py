@@ -89,6 +89,7 @@ def mil() -> None:
 @click.option("--seed", default=Settings.seed, help="Of the folds and the training.")
 @options.device
 @click.option("--out", type=options.FOLDER, help="For the model and report. Default: mil-COLUMN.")
+@options.overwrite
 @options.as_json
 def train(label: str, out: Path | None, as_json: bool, **arguments: Any) -> None:
     """Cross-validate a model on a collection's slides, and save the folds' ensemble."""
@@ -114,8 +115,8 @@ def _print_training(result: "MilResult") -> None:
     _print_summary(result, result.task, err=False)
     click.echo(f"The baseline is {BASELINES[result.task]} on mean embeddings. {result.choice_text}")
     click.echo(printable(result.headline))
-    click.echo(printable(f"Model: {result.model}"))
-    click.echo(printable(f"Report: {result.model / REPORT_NAME}"))
+    click.echo(printable(f"Report, beside tables that name patients: {result.model / REPORT_NAME}"))
+    click.echo(printable(f"Model to share, which names none: {result.shareable}"))
 
 
 def _print_summary(summary: "Summary", task: str, *, err: bool) -> None:

@@ -110,6 +110,7 @@ plain = click.option("--plain", is_flag=True, help="Rank by raw cosine.")
 expand = click.option(
     "--expand", is_flag=True, help="Blend the query with its nearest tiles, and search again."
 )
+overwrite = click.option("--overwrite", is_flag=True, help="Replace an earlier, different result.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 

@@ -32,6 +32,7 @@ def tissue() -> None:
 @click.option(
     "--out", type=options.FOLDER, default="tissue-model", show_default=True, help="For the model."
 )
+@options.overwrite
 @options.as_json
 def train(as_json: bool, **arguments: Any) -> None:
     """Learn from boxes drawn in the viewer, annotated tiles or labelled patches."""

@@ -278,7 +278,7 @@ class _Run:
 
     def _failed_inputs(self) -> list[FailedInput]:
         ids = {str(source.path): source.id for source in self.inputs.sources}
-        return as_failed_inputs(self.report.failed, ids)
+        return as_failed_inputs(self.report.failed, ids, self.inputs.metadata)
 
     def _run_jobs(
         self, readers: Readers, jobs: Sequence[Job], recipe: Recipe, known: Sequence[SlideInfo]

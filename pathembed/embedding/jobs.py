@@ -1,4 +1,4 @@
-"""Units of work, and which inputs need one. One job makes one feature file.
+"""Units of work, and which inputs need one.
 
 New and changed inputs get a job. Finished ones, and those that were only moved, do not.
 """
@@ -49,7 +49,7 @@ class SlideJob:
 
 @dataclass(frozen=True)
 class PatchJob:
-    """Patch images that will share a file."""
+    """Patch images, which share a file unless they take long."""
 
     infos: tuple[SlideInfo, ...]
 

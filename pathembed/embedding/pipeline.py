@@ -33,12 +33,16 @@ from pathembed.store.features import (
 from pathembed.store.layout import Layout
 from pathembed.store.measures import Measures, blurred_share_of, write_measures
 from pathembed.store.recipe import Recipe
+from pathembed.store.records import SlideInfo
 from pathembed.support.arrays import Pixels, Vectors
 from pathembed.support.files import write_file
 
 CHECK_TILES = 16
 _JOBS_TO_SAMPLE = 4
 _RESULTS_PER_THREAD = 4
+# Patches are saved after this long, or after this share of the run so far if that is longer. So a
+# kill costs little, and a long run still makes few files.
+_SAVE_PATCHES_S, _SAVE_PATCHES_SHARE = 2, 0.1
 
 
 @dataclass(frozen=True)
@@ -132,7 +136,7 @@ class Pipeline:
         self.encoding, self.waiting = Stopwatch(), Stopwatch()
         self._readers, self.encoder, self._layout = readers, encoder, layout
         self._provenance = Provenance(recipe, encoder.runtime, encoder.precision)
-        self._on_tiles = on_tiles
+        self._on_tiles, self._started = on_tiles, time.monotonic()
         self._encoder_slots = threading.Semaphore(encoder.concurrency)
         self._stopped = threading.Event()
         self._thread_count = readers.count + encoder.concurrency
@@ -236,7 +240,8 @@ class Pipeline:
     def _write_patches(
         self, job: PatchJob, blocks: Iterable[_Block]
     ) -> Iterator[Written | Failure]:
-        infos, sizes, vectors = [], [], []
+        infos: list[SlideInfo] = []
+        vectors, saved = [], time.monotonic()
         for block in blocks:
             vectors.append(block.vectors)
             for info, outcome in zip(job.infos[block.first_row :], block.patches, strict=False):
@@ -244,10 +249,18 @@ class Pipeline:
                     yield Failure(str(info.path), outcome)
                 else:
                     infos.append(replace(info, width_px=outcome[0], height_px=outcome[1]))
-                    sizes.append(max(outcome))
-        if infos:
-            name, corners = new_patch_file_name(), np.zeros((len(infos), 2), np.int64)
-            path, size_px = self._layout.features_folder / name, np.array(sizes)
-            with writing_features(path, self._provenance, infos, corners, size_px) as features:
-                features.write(0, np.concatenate(vectors))
-            yield Written(name, features.header)
+            now, is_last = time.monotonic(), block.first_row + len(block.patches) == len(job.infos)
+            is_due = now - saved >= max(
+                _SAVE_PATCHES_S, _SAVE_PATCHES_SHARE * (now - self._started)
+            )
+            if infos and (is_due or is_last):
+                yield self._write_patch_file(infos, np.concatenate(vectors))
+                infos, vectors, saved = [], [], now
+
+    def _write_patch_file(self, infos: Sequence[SlideInfo], vectors: Vectors) -> Written:
+        name, corners = new_patch_file_name(), np.zeros((len(infos), 2), np.int64)
+        size_px = np.array([max(info.width_px or 0, info.height_px or 0) for info in infos])
+        path = self._layout.features_folder / name
+        with writing_features(path, self._provenance, infos, corners, size_px) as features:
+            features.write(0, vectors)
+        return Written(name, features.header)

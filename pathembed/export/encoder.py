@@ -29,6 +29,7 @@ from pathembed.export.repository.entry import (
     list_entries,
     lowered_file,
     open_entry,
+    require_free,
 )
 from pathembed.export.repository.parity import encode_check_tiles
 from pathembed.export.repository.triton_config import LowerPrecision, triton_config
@@ -77,11 +78,12 @@ def export_encoder(
     mpp: float | None = None,
     slide_mpp: float | None = None,
     tensorrt: bool = False,
+    overwrite: bool = False,
 ) -> Entry:
     """Export a built-in, a hub id, a model's folder, an ONNX file or a torch module.
 
-    It takes the place of any entry of that name. `checkpoint` gives the weights, of the built-in
-    `encoder` if the file's layout does not say.
+    Another model of that name is replaced only with `overwrite`. `checkpoint` gives the weights,
+    of the built-in `encoder` if the file's layout does not say.
 
     `mean` and `std` (of RGB values scaled to 0-1), `input_size` and `pooling` (class-token, average
     or class-and-mean) overrule a model's own. A module needs the first three, and is given float32
@@ -113,14 +115,16 @@ def export_encoder(
             Message("{} names a built-in encoder as it is. Choose another {name}.", name)
         )
     repository = as_path(repository or default_repository())
-    before = {entry.path.name: entry.description.fingerprint for entry in list_entries(repository)}
     if module is not None:
         with needed_for("Exporting a module"):
             from pathembed.export.torch_export import export_module
-        entry = export_module(module, repository, name, overrides)
+        entry = export_module(module, repository, name, overrides, overwrite=overwrite)
     elif text and calibrate:
         original = overrides.append_to(text)
-        entry = _export_int8(original, repository, name, as_paths(calibrate), mpp, slide_mpp)
+        base = ensure_exported(original, repository)
+        tiles = _calibration_tiles(base, as_paths(calibrate), mpp, slide_mpp)
+        name = name or f"{base.description.name}-int8"
+        entry = quantize(base, tiles, repository, name=name, overwrite=overwrite)
     else:
         source = _source_of(text, checkpoint).with_overrides(overrides)
         if source.onnx_file:
@@ -128,11 +132,9 @@ def export_encoder(
         else:
             require_torch("Exporting a model", "export it on another machine and copy its folder")
             log.info("Exporting %s and comparing it with torch.", checkpoint or text)
-        entry = _run_job(ExportJob(source, repository, name))
+        entry = _run_job(ExportJob(source, repository, name, "replace" if overwrite else "refuse"))
     if tensorrt:
         _configure_tensorrt(entry)
-    if before.get(entry.path.name) not in (None, entry.description.fingerprint):
-        log.warning("%s replaced another model of that name.", entry.path)
     return entry
 
 
@@ -158,27 +160,26 @@ def _source_of(encoder: str, checkpoint: Path | str | None) -> WeightsSource:
     return resolve(str(path))
 
 
-def _export_int8(
-    encoder: str,
-    repository: Path,
-    name: str | None,
-    inputs: Sequence[Path],
-    mpp: float | None,
-    slide_mpp: float | None,
-) -> Entry:
+def _calibration_tiles(
+    entry: Entry, inputs: Sequence[Path], mpp: float | None, slide_mpp: float | None
+) -> Pixels:
     from pathembed.export.field_of_view import default_tiling
     from pathembed.slides.discovery import discover
     from pathembed.slides.sampling import sample_tiles
 
-    sources = discover(inputs).sources
-    original = ensure_exported(encoder, repository)
-    model = original.description
+    sources, model = discover(inputs).sources, entry.description
     tiling = default_tiling(model, {"scale_tolerance": 0.0, **({"mpp": mpp} if mpp else {})})
-    tiles = sample_tiles(sources, tiling, model.input_px, CALIBRATION_TILES, slide_mpp=slide_mpp)
-    return quantize(original, tiles, repository, name=name or f"{model.name}-int8")
+    return sample_tiles(sources, tiling, model.input_px, CALIBRATION_TILES, slide_mpp=slide_mpp)
 
 
-def quantize(entry: Entry, tiles: Pixels, repository: Path, *, name: str | None = None) -> Entry:
+def quantize(
+    entry: Entry,
+    tiles: Pixels,
+    repository: Path,
+    *,
+    name: str | None = None,
+    overwrite: bool = False,
+) -> Entry:
     """Publish an int8 model, and log its drift from fp32 on the quarter of `tiles` held out.
 
     Without `name`, a second call with the same model and tiles returns the first one's entry.
@@ -202,10 +203,14 @@ def quantize(entry: Entry, tiles: Pixels, repository: Path, *, name: str | None 
     if name is None and is_entry(path):
         quantized = open_entry(path)
     else:
+        # Whether it is the same int8 model of this original shows only once it is made.
+        is_other = is_entry(path) and not overwrite
+        if is_other and open_entry(path).description.quantized_from != model.fingerprint:
+            require_free(path, None)
         entry.verify()
         log.info("Calibrating %s for int8 on %d tiles.", model.name, len(tiles))
         quantized = _run_in_child(
-            "pathembed.export.quantization", "export_int8", entry, tiles, path
+            "pathembed.export.quantization", "export_int8", entry, tiles, path, overwrite
         )
     drift = quantized.description
     log.log(
@@ -261,7 +266,9 @@ def ensure_exported(
             if entry := find():
                 return entry
             log.info("Exporting %s to %s. This happens once.", encoder, repository)
-            return _run_job(ExportJob(source, repository, overwrite=False, fingerprint=fingerprint))
+            return _run_job(
+                ExportJob(source, repository, if_taken="rename", fingerprint=fingerprint)
+            )
     except ModelError as error:
         if fingerprint is None:
             raise

@@ -196,8 +196,8 @@ def export_onnx(job: ExportJob) -> Entry:
         # An entry's own graph keeps its fingerprint, so that its collections still accept it.
         entry = open_entry(folder)
         if job.fingerprint in (None, entry.description.fingerprint):
-            name = (job.name or entry.description.name) if job.overwrite else None
-            return copy_entry(entry, job.repository, name)
+            name = (job.name or entry.description.name) if job.if_taken != "rename" else None
+            return copy_entry(entry, job.repository, name, overwrite=job.overwrite)
     original = UserGraph(path, source.overrides)
     spec, readout = original.input, original.readout
     settings = {"input_px": spec.input_px, "mean": spec.mean, "std": spec.std, **asdict(readout)}
@@ -226,7 +226,7 @@ def export_onnx(job: ExportJob) -> Entry:
             cleaned=True,
             **cosine_summary(cosines),
         )
-        return publish(onnx_path, description)
+        return publish(onnx_path, description, overwrite=job.overwrite)
 
 
 def _expected_vectors(original: UserGraph) -> Vectors:

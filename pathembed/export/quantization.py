@@ -34,7 +34,7 @@ class _CalibrationReader:
         return next(self._inputs, None)
 
 
-def export_int8(original: Entry, tiles: Pixels, target: Path) -> Entry:
+def export_int8(original: Entry, tiles: Pixels, target: Path, overwrite: bool) -> Entry:
     """Calibrate on three quarters of `tiles`, and measure the drift from fp32 on the others."""
     model = original.description
     held_out = np.arange(len(tiles)) % _HELD_OUT_EVERY == 0
@@ -58,7 +58,7 @@ def export_int8(original: Entry, tiles: Pixels, target: Path) -> Entry:
             quantized_from=model.fingerprint,
             **cosine_summary(cosines),
         )
-        return publish(onnx_path, description)
+        return publish(onnx_path, description, overwrite=overwrite)
 
 
 def _write_int8(original: Entry, tiles: Pixels, path: Path) -> None:

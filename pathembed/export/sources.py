@@ -10,11 +10,11 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from pathembed.errors import Message, ModelError, Option, UsageError
 from pathembed.export.catalogue import AVERAGE, CLASS_AND_MEAN, CLASS_TOKEN, BuiltIn, built_in_named
-from pathembed.export.repository.entry import unused_name
+from pathembed.export.repository.entry import require_free, unused_name
 from pathembed.slides.failures import PATCH_SIDE_PX
 from pathembed.support.files import as_path
 
@@ -180,10 +180,14 @@ class ExportJob:
     source: WeightsSource
     repository: Path
     name: str | None = None
-    overwrite: bool = True
-    """Whether to replace another model of the same name, or else to choose another name."""
+    if_taken: Literal["refuse", "replace", "rename"] = "refuse"
+    """What to do if another model has the name."""
     fingerprint: str | None = None
     """If given, any other model is refused."""
+
+    @property
+    def overwrite(self) -> bool:
+        return self.if_taken == "replace"
 
     def entry_name(self, fingerprint: str) -> str:
         """The name for the model that was loaded, once it has proved to be the wanted one."""
@@ -192,7 +196,9 @@ class ExportJob:
             raise ModelError(
                 f"{source.text} is now another model, with fingerprint {fingerprint[:12]}."
             )
-        if self.overwrite:
+        if self.if_taken == "refuse":
+            require_free(self.repository / name, fingerprint)
+        if self.if_taken != "rename":
             return name
         if source.built_in and source.revision != source.built_in.revision:
             name += f"-{fingerprint[:8]}"  # The plain name always means the pinned revision.

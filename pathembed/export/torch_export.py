@@ -51,11 +51,13 @@ def export_weights(job: ExportJob) -> Entry:
     backbone, source = load_source(job.source, may_guess=job.fingerprint is not None)
     fingerprint = backbone.fingerprint()
     name = job.entry_name(fingerprint)
-    return publish_backbone(backbone, source, job.repository, name, fingerprint)
+    return publish_backbone(
+        backbone, source, job.repository, name, fingerprint, overwrite=job.overwrite
+    )
 
 
 def export_module(
-    module: object, repository: Path, name: str | None, overrides: Overrides
+    module: object, repository: Path, name: str | None, overrides: Overrides, *, overwrite: bool
 ) -> Entry:
     """Export the caller's own module, in the caller's process, and leave the module as it was."""
     kind = type(module).__name__
@@ -76,7 +78,9 @@ def export_module(
             std=overrides.std,
         )
         # Two modules can run different code on the same weights, so the graph is fingerprinted.
-        return publish_backbone(backbone, source, repository, name or source.default_name, None)
+        return publish_backbone(
+            backbone, source, repository, name or source.default_name, None, overwrite=overwrite
+        )
 
 
 @contextmanager
@@ -119,7 +123,13 @@ def _with_readout(module: torch.nn.Module, overrides: Overrides, input_px: int) 
 
 
 def publish_backbone(
-    backbone: Backbone, source: WeightsSource, repository: Path, name: str, fingerprint: str | None
+    backbone: Backbone,
+    source: WeightsSource,
+    repository: Path,
+    name: str,
+    fingerprint: str | None,
+    *,
+    overwrite: bool = False,
 ) -> Entry:
     """Write, check and publish a graph. Without a `fingerprint`, that of its files is used."""
     with staging(repository) as onnx_path:
@@ -148,7 +158,7 @@ def publish_backbone(
             cleaned=True,
             **cosine_summary(cosines),
         )
-        return publish(onnx_path, description)
+        return publish(onnx_path, description, overwrite=overwrite)
 
 
 class _FromTiles(torch.nn.Module):

@@ -121,6 +121,12 @@ class Covariate:
             values = (np.array(list(map(number, cells)))[:, None] - self.centre) / self.spread
             is_known = np.isfinite(values[:, 0])
         unknown = sorted(set(cells[~is_known].tolist()) - {""})
+        if np.isin(cells, unknown).sum() > is_known.sum():
+            raise CohortError(
+                f"Most values of {self.column} are new to the model: {some_names(unknown)}. "
+                f"It knows {some_names(self.levels) or 'numbers'}. Write them in the same way "
+                "with `pathembed metadata`."
+            )
         warn_about(f"values of {self.column} are new to the model, and count as missing", unknown)
         return np.column_stack(
             [np.where(is_known[:, None], values, 0), *[~is_known] * self.has_gaps]

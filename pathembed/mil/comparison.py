@@ -81,8 +81,8 @@ def write_predictions(
 def read_predictions(path: Path) -> StoredPredictions:
     """Those of a model's folder, or the labelled ones of unseen patients in a table of scores."""
     if not path.is_file():
-        model = open_scorer_entry(path).description
-        rows = read_own_table(path := path / PREDICTIONS_NAME)
+        model = (entry := open_scorer_entry(path)).description
+        rows = read_own_table(path := entry.study / PREDICTIONS_NAME)
         return _parsed(path, rows, model.task, model.by, model.classes, model.positive)
     rows = read_own_table(path) if path.suffix.lower() == ".csv" else []
     if not (rows and {"label", "case_trained_on"} <= rows[0].keys()):

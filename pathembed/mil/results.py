@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from pathembed.export.repository.scorer import MODEL_FOLDER
 from pathembed.mil.settings import MODELS
 from pathembed.stats.intervals import Estimate
 from pathembed.stats.metrics import HEADLINES, TITLES
@@ -141,6 +142,7 @@ class MilResult(Summary):
     """What `train_mil` found. The metrics are means over the folds."""
 
     model: Path
+    """The study's folder, which scoring takes for the model. Its tables name patients."""
     label: str
     classes: dict[str, int]
     """The number of bags in each class. Empty in other tasks."""
@@ -153,6 +155,11 @@ class MilResult(Summary):
     """Slide ids, by the reason."""
     warnings: list[str] = field(default_factory=list)
     """Why the figures may be too high."""
+
+    @property
+    def shareable(self) -> Path:
+        """The model alone, which names no patient."""
+        return self.model / MODEL_FOLDER
 
     @property
     def headline(self) -> str:

@@ -20,12 +20,14 @@ from pathembed.errors import ParityError
 from pathembed.export.repository.description import IR_VERSION, OPSET
 from pathembed.export.repository.scorer import (
     FEATURES,
+    MODEL_FOLDER,
     OUTPUTS,
     TILE_PROBABILITIES,
     ScorerDescription,
     ScorerSession,
     open_scorer_entry,
     write_scorer,
+    write_study_record,
 )
 from pathembed.mil.bags import Bags, Scaling
 from pathembed.mil.choosing import Choice
@@ -57,15 +59,15 @@ def save_model(
     recipe: Recipe,
     settings: Settings,
     threshold: float | None,
+    inputs: str,
 ) -> None:
     """Write the ensemble into `staged`, and check it against torch.
 
-    `seen` are the bags that some member was trained or validated on.
+    `seen` are the bags that some member was trained or validated on. `inputs` identifies the study.
     """
     graph, scaling = ensemble_graph(members), bags.scaling(seen)
     slides = [slide for at in seen for slide in cohort.members[at]]
-    hashes = {digest for at in seen for digest in bags.hashes[at]}
-    hashes |= {slide_hash(slide.slide_id) for slide in slides}
+    hashes = {slide_hash(slide.slide_id) for slide in slides}
     hashes |= {digest for slide in slides for digest in patient_hashes(slide)}
     hospitals = set(map(hospital_of_slide, slides))
     hashes |= set(map(hospital_hash, hospitals))
@@ -87,14 +89,16 @@ def save_model(
         },
         feature_mean=[float(f"{value:.4g}") for value in scaling.mean],
         feature_variance=float(np.square(scaling.spread, dtype=float).mean()),
-        seen=sorted(hashes),
+        seen=sorted({digest for at in seen for digest in bags.hashes[at]}),
         task=cohort.task,
         event=cohort.event,
         by=cohort.by,
         tissue=cohort.tissue.to_json() if cohort.tissue else None,
         comparators=comparators.to_json(),
     )
-    write_scorer(staged, graph, description)
+    write_scorer(staged / MODEL_FOLDER, graph, description)
+    # Whoever guesses an id can confirm it by its hash, so these stay out of the model.
+    write_study_record(staged, description.fingerprint, inputs, sorted(hashes))
     session = ScorerSession(open_scorer_entry(staged))
     gaps = [
         np.abs(session.run(bag)[0] - np.mean([m.outputs(bag) for m in members], axis=0)).max()

@@ -70,7 +70,7 @@ class Scorer:
         self.task, self.event, self.by = model.task, model.event, model.by
         self.recipe = Recipe.from_json(json.dumps(model.recipe))
         self.training = model.training
-        self.seen = frozenset(model.seen)
+        self.seen = frozenset([*model.seen, *entry.seen_ids])
         self.tissue = TissueChoice.from_json(model.tissue, entry.path) if model.tissue else None
         self.comparators = Comparators.from_json(model.comparators) if model.comparators else None
         self._model, self._entry = model, entry

@@ -4,13 +4,14 @@ import logging
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pathembed.errors import CohortError, Message, UsageError
-from pathembed.export.repository.scorer import prepare_scorer_folder
+from pathembed.export.repository.scorer import delete_earlier_model, require_replaceable
 from pathembed.mil.bags import Bags
 from pathembed.mil.cohort import Cohort, Study, select_cohort
 from pathembed.mil.comparators import ClinicalModel, Comparators, Covariate, LinearModel, design_of
@@ -28,7 +29,7 @@ from pathembed.store.collection import Collection
 from pathembed.store.integrity import skipping_damaged
 from pathembed.store.snapshot import Snapshot
 from pathembed.support.arrays import Integers
-from pathembed.support.files import as_path, replacing_together
+from pathembed.support.files import as_path, digest_of_facts, replacing_together
 from pathembed.tables.conditions import Where
 
 log = logging.getLogger(__name__)
@@ -51,11 +52,14 @@ def train_mil(
     folds: int | None = None,
     splits: Path | str | None = None,
     allow_leaks: bool = False,
+    overwrite: bool = False,
     device: str = "auto",
     progress: bool = False,
     **options: Any,
 ) -> MilResult:
     """Learn the metadata column `label`, and write the model and its report into `out`.
+
+    Another study that is there already is replaced only with `overwrite`.
 
     `task` is classify, regress or survival, for which `label` is the time and `event` says how it
     ended. Folds keep hospitals apart if they are known; `group` names another column, or none. A
@@ -86,7 +90,9 @@ def train_mil(
     )
     source = Collection(collection)
 
-    def load(snapshot: Snapshot) -> tuple[Cohort, list[Fold], list[Covariate], Bags, list[str]]:
+    def load(
+        snapshot: Snapshot,
+    ) -> tuple[Cohort, list[Fold], list[Covariate], Bags, list[str], str]:
         cohort = select_cohort(snapshot, study)
         columns = columns_for_breakdown(snapshot, cohort.slides, breakdown)
         if splits is None:
@@ -97,11 +103,14 @@ def train_mil(
             )
         learnt = [cohort.members[at] for at in _learnt_from(planned)]
         coded = [Covariate.of(column, learnt) for column in cohort.covariates]
-        prepare_scorer_folder(out, REPORTS)
+        inputs = _digest_of_study(cohort, planned, columns, settings, str(target))
+        require_replaceable(out, REPORTS, inputs, overwrite=overwrite)
+        with replacing_together(out):
+            pass  # A folder that cannot be written to fails here, and not after training.
         bags = Bags(source, cohort.members, kept=cohort.kept_tiles, progress=progress)
-        return cohort, planned, coded, bags, columns
+        return cohort, planned, coded, bags, columns, inputs
 
-    cohort, planned, coded, bags, columns = skipping_damaged(source, load)
+    cohort, planned, coded, bags, columns, inputs = skipping_damaged(source, load)
     _announce(cohort, planned, target, names_positive=positive is None)
     for warning in (warnings := list(confounders(cohort, planned))):
         log.warning(warning)
@@ -149,12 +158,48 @@ def train_mil(
             recipe=source.recipe,
             settings=settings,
             threshold=found.threshold,
+            inputs=inputs,
         )
         result = _result(cohort, found, _fold_results(cohort, runs, kept), out, started, warnings)
         written = write_reports(staged, result, cohort, planned, found, settings, columns)
+        # Another run may have finished in this folder meanwhile.
+        require_replaceable(out, REPORTS, inputs, overwrite=overwrite)
+    delete_earlier_model(out)
     for stale in {out / name for name in FIGURE_FILES} - {out / name for name in written}:
         stale.unlink(missing_ok=True)
     return result
+
+
+def _digest_of_study(
+    cohort: Cohort, folds: Sequence[Fold], breakdown: Sequence[str], settings: Settings, device: str
+) -> str:
+    """Of all that the result depends on."""
+    columns = [*cohort.covariates, *breakdown]
+    slides = [
+        [
+            (slide.slide_id, slide.case_id, slide.file.write_id, *map(slide.metadata.get, columns))
+            for slide in bag
+        ]
+        for bag in cohort.members
+    ]
+    arrays = [
+        cohort.targets,
+        cohort.groups,
+        *(part for fold in folds for part in fold.parts.values()),
+    ]
+    return digest_of_facts(
+        (
+            version("pathembed"),
+            settings,
+            device,
+            columns,
+            slides,
+            [each.tolist() for each in arrays],
+        ),
+        (cohort.label, cohort.classes, cohort.positive, cohort.task, cohort.by, cohort.group),
+        None if cohort.events is None else cohort.events.tolist(),
+        cohort.tissue and (cohort.tissue.classes, cohort.tissue.model.fingerprint),
+    )
 
 
 def _learnt_from(folds: Sequence[Fold]) -> Integers:

@@ -26,6 +26,7 @@ from pathembed.store.records import StoredSlide
 from pathembed.store.rows import RowReader
 from pathembed.store.snapshot import Snapshot
 from pathembed.support.arrays import Floats, Integers, Vectors, evenly
+from pathembed.support.files import comparable_digests
 from pathembed.support.processes import usable_cores
 
 Pair = tuple[int, int]
@@ -99,9 +100,10 @@ def _named(snapshot: Snapshot, pairs: Integers) -> list[Duplicate]:
 def _copies(snapshot: Snapshot, means: Vectors) -> Iterator[Pair]:
     """The pairs of exact copies: those with the same source file, or the same mean vector."""
     groups: dict[Hashable, list[int]] = defaultdict(list)
+    digests = comparable_digests([slide.digest for slide in snapshot.slides])
     for at, slide in enumerate(snapshot.slides):
         if slide.digest and (slide.tiles or slide.kind != "imported"):  # Empty bags are all alike.
-            groups[slide.digest].append(at)
+            groups[digests[at]].append(at)
         if slide.tiles:
             groups[means[at].tobytes()].append(at)
     for first, *others in groups.values():

@@ -77,8 +77,10 @@ def _measure_slide(snapshot: Snapshot, stored: StoredSlide, known: Measures | No
         if coords is not None:
             focus[rows] = read_focus(slide, TilePlan(coords[rows], sizes[rows]))
     measures = Measures(appearance, focus, sampled=True)
-    with suppress(OSError):  # In a read-only collection, it is measured again next time.
-        write_measures(snapshot.layout, stored, measures)
+    layout = snapshot.layout
+    snapshot.keep(
+        layout.measures_path(stored.slide_id), partial(write_measures, layout, stored, measures)
+    )
     return measures
 
 

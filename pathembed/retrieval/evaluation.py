@@ -19,6 +19,7 @@ from pathembed.retrieval.held_out import (
     LabelledTiles,
     labelled_images,
     labelled_tiles,
+    searched_with,
     shared_numbers,
     whole_rankings,
 )
@@ -158,9 +159,10 @@ class _Trial:
         truths = np.where(answerable, learner.labels.classes.numbers(asked.labels), -1)
         scorer = SuggestionScorer(asked, categories, truths, len(learner.labels.names))
         related, scores, longest = _related(names, differentials), np.empty((len(asked), 4)), 0
+        ranked = answerable & searched_with(asked, categories, len(atlas))
         for queries, learnt_from in self._folds(categories):
             scorer.add(queries, learner.classifier(learnt_from, self._encoder))
-            for query, rows in self._rankings(queries[answerable[queries]], learnt_from):
+            for query, rows in self._rankings(queries[ranked[queries]], learnt_from):
                 category, found = categories[query], stored[rows]
                 top = np.isin(found[: options.k], related[category])
                 scores[query], longest = (
@@ -191,7 +193,7 @@ class _Trial:
                 for role, tiles in (("atlas", atlas), ("query", asked))
                 for facts in zip(tiles.slide_ids, tiles.case_ids, tiles.labels, strict=True)
             ),
-            **self._summaries(scores[answerable], categories[answerable], answerable, names),
+            **self._summaries(scores[ranked], categories[ranked], ranked, names),
         )
 
     def _folds(self, categories: Integers) -> Iterator[tuple[Integers, Selection]]:
@@ -212,12 +214,13 @@ class _Trial:
         self, queries: Integers, learnt_from: Selection
     ) -> Iterator[tuple[int, Integers]]:
         if not len(queries):
-            return iter(())
-        atlas, asked, space = self._atlas, self._asked, self._space(learnt_from)
+            return
+        atlas, asked, space = self._atlas, self._asked[queries], self._space(learnt_from)
         atlas = replace(atlas, vectors=space.project_stored(atlas.vectors, self._ids))
         asked = replace(asked, vectors=space.project(asked.vectors))
         options = self._options
-        return whole_rankings(atlas, asked, queries, by=options.by, expand=options.expand)
+        found = whole_rankings(atlas, asked, by=options.by, expand=options.expand)
+        yield from zip(queries.tolist(), found, strict=True)
 
     def _space(self, learnt_from: Selection) -> Space:
         if self._options.plain:

@@ -11,6 +11,7 @@ from pathembed.slides.geometry import Box
 from pathembed.slides.images import resize
 from pathembed.support.arrays import Pixels
 
+_THICKEST_LINE = 0.01
 _WORKING_PX = 384
 # The thresholds of brightness to try. A high one keeps glare out of the disc, and a low one keeps
 # dark tissue in it.
@@ -79,20 +80,25 @@ def between_bars(pixels: Pixels) -> Box:
     """The picture in a screenshot, without the black bars around it. Else the whole image."""
     height, width = pixels.shape[:2]
     step = max(1, min(height, width) // _WORKING_PX)
-    top, bottom = _longest_lit_run(pixels[:, ::step])
-    left, right = _longest_lit_run(pixels[top:bottom:step].swapaxes(0, 1))
+    top, bottom = _picture_rows(pixels[:, ::step])
+    left, right = _picture_rows(pixels[top:bottom:step].swapaxes(0, 1))
     return Box(left, top, right - left, bottom - top)
 
 
-def _longest_lit_run(pixels: Pixels) -> tuple[int, int]:
-    """The most rows in a row that are no bar. A bar may hold a clock and some buttons."""
+def _picture_rows(pixels: Pixels) -> tuple[int, int]:
+    """The run of rows between bars that shows the most. A bar may hold a clock and some buttons."""
     light = np.maximum(np.maximum(pixels[..., 0], pixels[..., 1]), pixels[..., 2])
     is_lit = (light < _BAR_LEVEL).mean(axis=1) < _BAR_SHARE
-    starts, stops = np.flatnonzero(np.diff(is_lit, prepend=False, append=False)).reshape(-1, 2).T
-    lengths = stops - starts
-    if not _LEAST_PICTURE_PX <= lengths.max(initial=0) <= (1 - _THINNEST_BARS) * len(pixels):
-        return 0, len(pixels)
-    return int(starts[lengths.argmax()]), int(stops[lengths.argmax()])
+    edges = np.flatnonzero(np.diff(is_lit, prepend=False, append=False))
+    # A thin dark line, such as a crosshair, is part of the picture.
+    is_bar = np.diff(edges)[1::2] > _THICKEST_LINE * len(pixels)
+    edges = np.r_[edges[:1], edges[1:-1][np.repeat(is_bar, 2)], edges[-1:]]
+    # A light panel may be larger than the picture, but it is flat.
+    detail = (np.diff(pixels[..., 1], axis=1) != 0).sum(axis=1) + 1
+    runs = edges.reshape(-1, 2).tolist()
+    start, stop = max(runs, key=lambda run: detail[slice(*run)].sum(), default=(0, 0))
+    is_picture = _LEAST_PICTURE_PX <= stop - start <= (1 - _THINNEST_BARS) * len(pixels)
+    return (start, stop) if is_picture else (0, len(pixels))
 
 
 def _rim_points(lit: NDArray[np.bool_]) -> NDArray[np.float64]:

@@ -13,7 +13,16 @@ from pathembed.retrieval.ranking import EXPANSION_TILES, expanded
 from pathembed.store.columns import ID_COLUMNS, cells_of_tiles
 from pathembed.store.groups import Grouping
 from pathembed.store.selection import Selection
-from pathembed.support.arrays import Floats, Integers, Mask, Texts, Vectors, numbered, unit_rows
+from pathembed.support.arrays import (
+    Floats,
+    Integers,
+    Mask,
+    Texts,
+    Vectors,
+    evenly,
+    numbered,
+    unit_rows,
+)
 from pathembed.support.text import some_names, warn_about
 from pathembed.tables.cells import as_label
 from pathembed.tables.cohort import HOSPITAL, hospital_of, label_column, patient_of, spelling
@@ -24,6 +33,7 @@ log = logging.getLogger(__name__)
 
 _ROWS_AT_ONCE = 8192
 _SCORES_AT_ONCE = 8 << 20
+_MOST_TILES, _MOST_PAIRS = 200_000, 500_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +59,10 @@ class LabelledTiles:
     def __len__(self) -> int:
         return len(self.counts)
 
+    def __getitem__(self, entries: Integers) -> "LabelledTiles":
+        facts = {name: cells[entries] for name, cells in vars(self).items() if name != "vectors"}
+        return LabelledTiles(vectors=self.vectors[self.rows_of(entries)], **facts)
+
     def rows_of(self, entries: Integers) -> Integers:
         """The rows of `vectors` that belong to these entries."""
         counts = self.counts[entries]
@@ -64,6 +78,12 @@ def labelled_tiles(
     folder = snapshot.layout.folder
     if not len(ids):
         raise CollectionError(f"No tile of {folder} meets the filters.")
+    if len(ids) > _MOST_TILES:
+        owners, total = snapshot.owners(ids), len(ids)
+        # Every slide stays in the sample, and of patches every case.
+        units = np.where(snapshot.tiles[owners] > 1, owners, -1 - snapshot.cases[owners])
+        ids = ids[_share_of_each(units, _MOST_TILES / total)]
+        log.info("Of the %d tiles of %s, an even %d are used.", total, folder.name, len(ids))
     labels = np.array(list(map(as_label, cells_of_tiles(snapshot, ids, column))), object)
     if (unlabelled := labels == "").all():
         raise CollectionError(
@@ -102,6 +122,23 @@ def labelled_tiles(
         magnifications=scales,
     )
     return tiles, ids[order]
+
+
+def searched_with(asked: LabelledTiles, categories: Integers, stored: int) -> Mask:
+    """The queries to rank `stored` tiles for: all, or some of each category in each case."""
+    units = numbered(asked.case_ids) * (categories.max() + 1) + categories
+    chosen = _share_of_each(units, _MOST_PAIRS / stored / len(asked.vectors))
+    if not chosen.all():
+        log.info("Of the %d queries, an even %d are searched with.", len(chosen), chosen.sum())
+    return chosen
+
+
+def _share_of_each(units: Integers, share: float) -> Mask:
+    """Mark an evenly spread `share` of each unit's rows, and at least one."""
+    order, chosen = np.argsort(units, kind="stable"), np.zeros(len(units), bool)
+    for rows in np.split(order, np.flatnonzero(np.diff(units[order])) + 1):
+        chosen[rows[evenly(len(rows), max(1, round(share * len(rows))))]] = True
+    return chosen
 
 
 def labelled_images(
@@ -157,9 +194,9 @@ def shared_numbers(ours: Texts, theirs: Texts) -> list[Integers]:
 
 
 def whole_rankings(
-    atlas: LabelledTiles, asked: LabelledTiles, queries: Integers, *, by: str, expand: bool
-) -> Iterator[tuple[int, Integers]]:
-    """For each of the `queries` among `asked`, the rows of other cases and groups, best first.
+    atlas: LabelledTiles, asked: LabelledTiles, *, by: str, expand: bool
+) -> Iterator[Integers]:
+    """For each of the `asked`, the rows of other cases and groups, best first.
 
     The vectors must have been projected. By case, each case appears once, as its best row.
     """
@@ -174,8 +211,8 @@ def whole_rankings(
     rows_by_case = np.argsort(cases, kind="stable")
     starts = np.flatnonzero(np.diff(cases[rows_by_case], prepend=-1))
     step = max(1, _SCORES_AT_ONCE // len(atlas) // int(asked.counts.max()))
-    for start in range(0, len(queries), step):
-        block = queries[start : start + step]
+    for start in range(0, len(asked), step):
+        block = np.arange(start, min(start + step, len(asked)))
         vectors, counts = asked.vectors[asked.rows_of(block)], asked.counts[block]
         if expand:
             for at, (query, scores) in enumerate(
@@ -192,7 +229,7 @@ def whole_rankings(
                 best = _places(np.minimum.reduceat(keys[rows_by_case], starts))
                 means = np.maximum.reduceat(each[:, rows_by_case], starts, axis=1).mean(axis=0)
                 rows = best[np.argsort(-means, kind="stable")]
-            yield query, of_others(query, rows)
+            yield of_others(query, rows)
 
 
 def _sort_keys(scores: Vectors) -> Integers:

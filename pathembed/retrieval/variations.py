@@ -13,7 +13,7 @@ from pathembed.errors import Message, PathembedError, SlideError
 from pathembed.retrieval.query_encoding import QueryEncoder, is_blank
 from pathembed.slides.geometry import Box
 from pathembed.slides.images import resize
-from pathembed.store.cache import Arrays, cached_arrays
+from pathembed.store.cache import Arrays
 from pathembed.store.pixels import read_boxes
 from pathembed.store.snapshot import Snapshot
 from pathembed.support.arrays import Integers, Pixels, Vectors, unit_rows
@@ -41,7 +41,9 @@ def variations_of(snapshot: Snapshot, encoder: QueryEncoder) -> Vectors:
     def load() -> Vectors:
         path = snapshot.layout.cache_folder / "variations-1.npz"
         with suppress(_NoImagesError):
-            return cached_arrays(path, subject, partial(_measure, snapshot, encoder))["pairs"]
+            return snapshot.cached_file(path, subject, partial(_measure, snapshot, encoder))[
+                "pairs"
+            ]
         return np.empty((2, 0, snapshot.recipe.dim), np.float32)
 
     return snapshot.cached("variations", load)

@@ -25,6 +25,7 @@ from numpy.typing import ArrayLike
 from pathembed.errors import Message, SlideError, UsageError
 from pathembed.slides.geojson import UNCLASSIFIED
 from pathembed.slides.slide import Slide
+from pathembed.support.arrays import Floats
 from pathembed.support.file_names import strip_slide_extension
 from pathembed.support.files import explained, is_dead_link, read_unpacked
 from pathembed.tables.cells import plain
@@ -32,15 +33,19 @@ from pathembed.tables.cells import plain
 ANNOTATION_BYTES = 64 * 2**20
 ANNOTATION_DEPTH = 32
 ANNOTATION_REGIONS = 50_000
+# Mending an outline costs time and memory for each crossing, and no hand draws more than these.
+_CROSSINGS, _CROSSINGS_PER_POINT = 1000, 4
+_SEGMENTS_AT_ONCE = 64
+_LONGEST_PYTHON_TEXT, _LONGEST_LABEL = 2**19, 1000
 _FARTHEST = 1e12
 _CONTROLS = re.compile(r"[\x00-\x1f\ud800-\udfff]+")
 _JSON_SUFFIXES = (".geojson", ".json")
 _PLAIN_SUFFIXES = (*_JSON_SUFFIXES, ".xml", ".annotations", ".ndpa")
 _SUFFIXES = tuple(plain + packing for packing in ("", ".gz", ".zip") for plain in _PLAIN_SUFFIXES)
 _COMPUTED = ("detection", "cell", "tile", "PathDetectionObject", "PathCellObject", "PathTileObject")
-# TIAToolbox has `type`, and scripts mostly have one of the next two.
-_CLASS_PROPERTIES = ("type", "class", "label", "name")
-_NO_CLASS = ("annotation", "feature", "polygon", "multipolygon", "nan")
+# QuPath has `name`, scripts mostly have one of the next two, and TIAToolbox has `type`.
+_CLASS_PROPERTIES = ("name", "class", "label", "type")
+_NO_CLASS = ("annotation", "feature", "polygon", "multipolygon", "rectangle", "nan")
 _NO_AREA = ("Point", "MultiPoint", "LineString", "MultiLineString")
 # HALO keeps Aperio's layout, but names the types that Aperio numbers.
 _RECTANGLES, _ELLIPSES = ("1", "Rectangle"), ("2", "Ellipse")
@@ -204,9 +209,15 @@ def _geojson_label(properties: dict[str, Any]) -> str:
 def _parse_property(value: Any) -> Any:
     """GeoPandas and GDAL write a nested property as text, in JSON or as Python prints it."""
     if isinstance(value, str) and value.lstrip().startswith(("{", "[{")):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError):
-                return parse(value)
+        with suppress(ValueError):
+            return json.loads(value)
+        if len(value) > _LONGEST_PYTHON_TEXT:  # Python's parser takes 500 bytes for a character.
+            raise ValueError(
+                f"a property is not JSON, and is over the limit of {_LONGEST_PYTHON_TEXT:,} "
+                "characters for any other text"
+            )
+        with suppress(ValueError, SyntaxError, MemoryError):
+            return ast.literal_eval(value)
         raise ValueError(f"the property {value[:80]} is not JSON")
     return value
 
@@ -304,13 +315,17 @@ def _number(text: str | None) -> float:
 def _first_label(*candidates: str | None) -> str:
     """The first name that is not blank, with plain single spaces and no control characters."""
     names = (" ".join(plain(_CONTROLS.sub(" ", name)).split()) for name in candidates if name)
-    return next(filter(None, names), UNCLASSIFIED)
+    if len(label := next(filter(None, names), UNCLASSIFIED)) > _LONGEST_LABEL:
+        raise ValueError(f"the name of a class is over the limit of {_LONGEST_LABEL:,} characters")
+    return label
 
 
 def _polygon(shell: ArrayLike, holes: Sequence[ArrayLike] = ()) -> shapely.Geometry:
     """The area inside a hand-drawn outline, which may be open or cross itself."""
-    area = _ring_area(shell)
-    return area - shapely.union_all([_ring_area(hole) for hole in holes]) if holes else area
+    outer, *inner = rings = [_ring_points(ring) for ring in (shell, *holes)]
+    _require_few_crossings([ring for ring in rings if len(ring)])
+    area = _ring_area(outer)
+    return area - shapely.union_all(list(map(_ring_area, inner))) if inner else area
 
 
 def _ellipse(x: float, y: float, radius_x: float, radius_y: float) -> shapely.Geometry:
@@ -319,13 +334,35 @@ def _ellipse(x: float, y: float, radius_x: float, radius_y: float) -> shapely.Ge
     return _polygon(np.column_stack([x + radius_x * np.cos(angles), y + radius_y * np.sin(angles)]))
 
 
-def _ring_area(ring: ArrayLike) -> shapely.Geometry:
+def _ring_points(ring: ArrayLike) -> Floats:
     points = np.asarray(ring, np.float64)
     if len(points) < 3:
-        return shapely.Polygon()
+        return np.empty((0, 2))
     if points.ndim != 2 or points.shape[1] < 2 or not (np.abs(points) < _FARTHEST).all():
         raise ValueError("an outline is not a list of finite x, y pairs")
-    outline = shapely.Polygon(points[:, :2])
+    return points[:, :2]
+
+
+def _require_few_crossings(rings: Sequence[Floats]) -> None:
+    count = sum(map(len, rings))
+    limit = _CROSSINGS + _CROSSINGS_PER_POINT * count
+    if (
+        count**2 <= 2 * limit
+        or shapely.multilinestrings([*map(shapely.linearrings, rings)]).is_simple
+    ):
+        return
+    ends = np.concatenate([np.stack([ring, np.roll(ring, -1, axis=0)], axis=1) for ring in rings])
+    tree, met = shapely.STRtree(segments := shapely.linestrings(ends)), 0
+    for start in range(0, count, _SEGMENTS_AT_ONCE):
+        met += tree.query(segments[start : start + _SEGMENTS_AT_ONCE], "crosses").shape[1]
+        if met > 2 * limit:  # A crossing is met from both of its segments.
+            raise ValueError(
+                f"an outline of {count:,} points has more crossings than the limit of {limit:,}"
+            )
+
+
+def _ring_area(points: Floats) -> shapely.Geometry:
+    outline = shapely.Polygon(points if len(points) else None)
     mended = shapely.make_valid(outline, method="structure", keep_collapsed=False)
     # Where the pen went over a line twice, GEOS leaves parts that share an edge.
     return mended if mended.is_valid else shapely.union_all(shapely.get_parts(mended))

@@ -10,7 +10,7 @@ from pathembed.support.arrays import Floats, Mask, Pixels
 _STEP = 4
 """Glass is judged in cells of this many pixels a side."""
 _WHITE = 254
-_DIMMEST, _MOST_TINT = 110, 0.25
+_DIMMEST, _MOST_TINT = 110, 0.3
 # A smooth, darker patch that is narrower than this lies on the glass, and is not part of it.
 _WIDEST_MARK_UM = 2000
 _LEAST_SHARE = 0.005
@@ -39,7 +39,7 @@ def local_glass(pixels: Pixels, detail: NDArray[np.uint8], mpp: float) -> Pixels
     colours = np.asarray(cv2.resize(pixels, size, interpolation=cv2.INTER_AREA), np.uint8)
     bare = _bare_cells(colours, np.asarray(cv2.resize(detail, size, interpolation=cv2.INTER_AREA)))
     if bare.mean() < _LEAST_SHARE:
-        return np.full((1, 1, 3), 255, np.uint8)
+        return even_glass(pixels, detail).astype(np.uint8).reshape(1, 1, 3)
     labels = cv2.distanceTransformWithLabels(
         (~bare).view(np.uint8), cv2.DIST_L1, 3, labelType=cv2.DIST_LABEL_PIXEL
     )[1]

@@ -3,6 +3,7 @@
 import logging
 import math
 import zlib
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,6 +34,7 @@ _MOST_ENLARGEMENT = 1.5
 _PROBES = (np.arange(9) + 0.5) / 9
 _CHUNK_TILES = 4096
 _EXCLUDING = ("ignore*", "exclusion")
+_LEAST_NESTED = 0.95
 _LEAST_INSIDE = 0.5
 
 
@@ -268,15 +270,34 @@ def _classes_by_depth(regions: Sequence[Region]) -> dict[tuple[str, int], Geomet
     names[[name.casefold() == TISSUE.casefold() for name in names]] = TISSUE
     shapes = np.array([region.shape for region in regions], object)
     is_hole = np.array([name.casefold() in _EXCLUDING for name in names], bool)
+    outer, inner = _nested(shapes, names)
+    depths = np.bincount(inner, minlength=len(shapes))
+    is_island, around = is_hole[outer] & (depths[outer] > 0), defaultdict(list)
+    for hole, island in zip(outer[is_island].tolist(), inner[is_island].tolist(), strict=True):
+        around[island].append(hole)
+    alike, classes = defaultdict(list), defaultdict(list)
+    for at in np.flatnonzero(~is_hole).tolist():
+        alike[names[at], int(depths[at]), tuple(around[at])].append(shapes[at])
+    for (name, depth, spared), members in alike.items():
+        holes = shapely.union_all(
+            shapes[np.setdiff1d(np.flatnonzero(is_hole), np.array(spared, int))]
+        )
+        shape = shapely.union_all(members)
+        classes[name, depth].append(shape if holes.is_empty else shape - holes)
+    return {key: shapely.union_all(parts) for key, parts in classes.items()}
+
+
+def _nested(shapes: NDArray[np.object_], names: NDArray[np.object_]) -> NDArray[np.int64]:
+    """Two rows of positions: of regions, and of smaller ones of other classes that lie in them."""
+    if not len(shapes):
+        return np.empty((2, 0), np.int64)
     areas, points = shapely.area(shapes), shapely.STRtree(shapely.point_on_surface(shapes))
-    outer, inner = points.query(shapes, "contains") if len(shapes) else np.empty((2, 0), int)
-    nested = (areas[outer] > areas[inner]) & (names[outer] != names[inner])
-    depths = np.bincount(inner[nested], minlength=len(shapes))
-    is_island = nested & is_hole[outer] & (depths[outer] > 0)
-    classes = {}
-    for name, depth in dict.fromkeys(zip(names[~is_hole], depths[~is_hole].tolist(), strict=True)):
-        members, cuts = (names == name) & (depths == depth), is_hole.copy()
-        cuts[outer[is_island & members[inner]]] = False
-        shape, holes = shapely.union_all(shapes[members]), shapely.union_all(shapes[cuts])
-        classes[name, depth] = shape if holes.is_empty else shape - holes
-    return classes
+    pairs = points.query(shapes, "contains")
+    outer, inner = pairs = pairs[
+        :, (np.diff(areas[pairs], axis=0)[0] < 0) & np.not_equal(*names[pairs])
+    ]
+    shapely.prepare(shapes)
+    inside = shapely.covers(shapes[outer], shapes[inner])
+    shared = shapely.area(shapely.intersection(shapes[outer[~inside]], shapes[inner[~inside]]))
+    inside[~inside] = shared >= _LEAST_NESTED * areas[inner[~inside]]
+    return np.asarray(pairs[:, inside], np.int64)

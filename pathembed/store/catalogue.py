@@ -24,6 +24,8 @@ COPY_NAME = "catalogue.copy.sqlite"
 SET_ASIDE_NAME = "catalogue.damaged.sqlite"
 TISSUE_MODEL = "tissue_model"
 """The setting that holds the model of `tissue map`."""
+LAST_ERASED = "last_erased_revision"
+"""The setting that holds the newest revision with a slide that has since been removed."""
 _BUSY_SECONDS = 60
 _PERHAPS_DAMAGE = (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _INFO = [field.name for field in fields(SlideInfo)]
@@ -252,13 +254,16 @@ class Catalogue:
 
     def update_slide(self, slide_id: str, values: Mapping[str, str]) -> None:
         """Set metadata columns and `case_id`. An empty value clears its column."""
-        patch = {name: value or None for name, value in values.items() if name != "case_id"}
-        case_id = (values["case_id"] or slide_id) if "case_id" in values else None
-        self._db.execute(
-            "UPDATE slides SET metadata = json_patch(metadata, ?), case_id = COALESCE(?, case_id)"
-            " WHERE slide_id = ?",
-            (json.dumps(patch), case_id, slide_id),
-        )
+        query = "SELECT case_id, metadata FROM slides WHERE slide_id = ?"
+        if row := self._db.execute(query, (slide_id,)).fetchone():
+            # SQLite's own `json_patch` takes time by the square of the columns.
+            merged = _metadata(row["metadata"]) | {"case_id": row["case_id"], **values}
+            case_id = merged.pop("case_id") or slide_id
+            filled = {name: value for name, value in merged.items() if value}
+            self._db.execute(
+                "UPDATE slides SET metadata = ?, case_id = ? WHERE slide_id = ?",
+                (json.dumps(filled, separators=(",", ":")), case_id, slide_id),
+            )
 
     def relink_slide(self, slide_id: str, path: str, stamp: str) -> None:
         self._db.execute(

@@ -11,6 +11,7 @@ from pathembed.errors import Failure, Message
 from pathembed.store.catalogue import Catalogue
 from pathembed.support.file_names import strip_slide_extension
 from pathembed.support.files import absolute
+from pathembed.tables.cohort import Row, patient_of
 
 _FAILURES = "failures"
 
@@ -22,25 +23,35 @@ class FailedInput:
     slide_id: str
     path: str
     reason: str
+    case_id: str = ""
+    """Its patient, if a table has named one."""
+
+    @property
+    def patient(self) -> str:
+        return self.case_id or patient_of(self.slide_id, {})
 
     def to_json(self) -> dict[str, object]:
         """The reason is stored in parts, so that any front end can spell its options."""
-        reason = Message("{}", self.reason).to_json()
-        return {"slide_id": self.slide_id, "path": self.path, "reason": reason}
+        return vars(self) | {"reason": Message("{}", self.reason).to_json()}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         # Before format 4 the reason was one text.
         parts = [stored["reason"]] if isinstance(stored["reason"], str) else stored["reason"]
-        return cls(stored["slide_id"], stored["path"], Message.from_json(parts))
+        return cls(
+            stored["slide_id"], stored["path"], Message.from_json(parts), stored.get("case_id", "")
+        )
 
 
-def as_failed_inputs(failures: Iterable[Failure], ids: Mapping[str, str]) -> list[FailedInput]:
+def as_failed_inputs(
+    failures: Iterable[Failure], ids: Mapping[str, str], rows: Mapping[str, Row]
+) -> list[FailedInput]:
     """Failures as records for the catalogue.
 
     `ids` holds slide ids by path. An input that failed before it had an id is named after its file.
+    `rows` holds metadata by slide id.
     """
-    return [
+    failed = [
         FailedInput(
             _as_text(ids.get(str(failure.path)) or strip_slide_extension(Path(failure.path).name)),
             _as_text(absolute(Path(failure.path))),
@@ -48,6 +59,12 @@ def as_failed_inputs(failures: Iterable[Failure], ids: Mapping[str, str]) -> lis
         )
         for failure in failures
     ]
+    return [with_patient(failure, rows.get(failure.slide_id, {})) for failure in failed]
+
+
+def with_patient(failure: FailedInput, row: Row) -> FailedInput:
+    patient = patient_of(failure.slide_id, row)
+    return failure if patient == failure.slide_id else replace(failure, case_id=patient)
 
 
 def _as_text(name: Path | str) -> str:
@@ -76,7 +93,9 @@ def note_failures(
     by_path = {
         old.path: old for old in before if old.slide_id not in settled and old.path not in paths
     }
-    for failure in failed:
+    patients = {old.path: old.case_id for old in before}
+    for new in failed:
+        failure = replace(new, case_id=new.case_id or patients.get(new.path, ""))
         # A failure must not share a good slide's id, or `remove` would erase both.
         taken = failure.slide_id in stored and stored[failure.slide_id].path != failure.path
         by_path[failure.path] = replace(failure, slide_id=failure.path) if taken else failure

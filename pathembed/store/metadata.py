@@ -5,11 +5,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from pathembed.store.collection import Collection
+from pathembed.store.failures import failed_inputs, note_failures, with_patient
 from pathembed.store.groups import hospital_of_slide
 from pathembed.store.records import SlideInfo
 from pathembed.store.shards import leave_note
 from pathembed.support.text import warn_about
-from pathembed.tables.joining import AnyTable, Join, join_metadata, read_metadata
+from pathembed.tables.joining import AnyTable, Join, join_metadata, read_metadata, rows_naming
 
 
 def store_metadata(collection: Collection, values: Iterable[tuple[str, Mapping[str, str]]]) -> None:
@@ -25,9 +26,9 @@ def update_metadata(collection: Path | str, table: AnyTable, *, key: str | None 
     clears that value.
     """
     opened = Collection(collection)
-    slides = opened.known_slides()
+    slides, rows = opened.known_slides(), read_metadata(table, key)
     join = join_metadata(
-        read_metadata(table, key),
+        rows,
         {slide.slide_id: slide.path for slide in slides},
         {slide.slide_id: slide.case_id for slide in slides},
         key,
@@ -45,6 +46,12 @@ def update_metadata(collection: Path | str, table: AnyTable, *, key: str | None 
     with opened.catalogue(write=True) as catalogue:
         for slide_id, columns in join.values.items():
             catalogue.update_slide(slide_id, columns)
+        # A slide that failed takes its patient from the table too, so that `remove` finds it.
+        failed = failed_inputs(catalogue)
+        named = rows_naming(rows, {failure.slide_id: failure.path for failure in failed}, key)
+        note_failures(
+            catalogue, [with_patient(each, named.get(each.slide_id, {})) for each in failed], ()
+        )
         catalogue.save_copy()
     warn_about(
         "slides keep the scale they were tiled at, as only `pathembed embed` applies a table's "

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from pathembed.errors import CollectionError, DamagedFileError, Message
-from pathembed.store.catalogue import COPY_NAME, SET_ASIDE_NAME
+from pathembed.store.catalogue import COPY_NAME, LAST_ERASED, SET_ASIDE_NAME
 from pathembed.store.collection import Collection, as_ids
 from pathembed.store.failures import failed_inputs, note_failures
 from pathembed.store.features import (
@@ -31,6 +31,12 @@ from pathembed.store.index.milvus import (
 )
 from pathembed.store.index.updating import erases_in_place, update_index_with_bar
 from pathembed.store.records import SlideInfo
+from pathembed.store.traces import (
+    erase_orphaned_pictures,
+    files_naming,
+    forget_tissue_model_of,
+    patient_of_failure,
+)
 from pathembed.store.writer import Writer, writing
 from pathembed.support.file_names import file_stem, strip_slide_extension
 from pathembed.support.files import as_path, exists, files_in, files_under, is_same_digest
@@ -49,13 +55,19 @@ def remove(
         with opened.catalogue() as catalogue:
             case_ids, unfinished = catalogue.case_ids(), catalogue.setting("erasing")
             begun: dict[str, str] = json.loads(catalogue.setting("erasing_slides") or "{}")
-            failed = {failure.slide_id: failure.slide_id for failure in failed_inputs(catalogue)}
+            failures = failed_inputs(catalogue)
+        known_cases = {*case_ids.values(), *(ids if cases else ())}
+        failed = {each.slide_id: patient_of_failure(each, known_cases) for each in failures}
         # A killed `embed` leaves the picture of a slide that was never catalogued.
         orphans = {name: name for name in ids if exists(opened.picture_path(name)) and not cases}
-        slide_ids, unknown = _resolve(ids, failed | orphans | begun | case_ids, cases=cases)
+        owners = failed | orphans | begun | case_ids
+        slide_ids, unknown = _resolve(ids, owners, cases=cases)
+        if unknown and cases:
+            # All slides of such a case may have been given to another.
+            unknown = sorted(set(unknown).difference(*files_naming(opened, set(unknown)).values()))
         if unknown:
             if unfinished:
-                _erase(writer, {}, begun, progress=progress)
+                _erase(writer, {}, begun, (), progress=progress)
             raise CollectionError(
                 Message(
                     "{} has no {} {}, so nothing was removed. `pathembed info` lists its slides; "
@@ -66,34 +78,50 @@ def remove(
                     " An earlier, interrupted `remove` has been finished." if unfinished else "",
                 )
             )
-        named = {name: case_ids.get(name) or begun.get(name, name) for name in slide_ids}
-        _erase(writer, named, begun, progress=progress)
+        named = {name: owners.get(name, name) for name in slide_ids}
+        _erase(writer, named, begun, ids if cases else (), progress=progress)
     return slide_ids
 
 
-def _erase(writer: Writer, named: dict[str, str], begun: dict[str, str], *, progress: bool) -> None:
+def _erase(
+    writer: Writer,
+    named: dict[str, str],
+    begun: dict[str, str],
+    cases: Sequence[str],
+    *,
+    progress: bool,
+) -> None:
     """Erase the `named` slides, and what an interrupted `remove` left of the `begun` ones.
 
-    Both map slides to their cases.
+    Both map slides to their cases. `cases` are those that were asked for.
     """
     opened = writer.collection
-    erase_strays(
-        opened,
-        {slide.slide_id: slide for slide in opened.known_slides() if slide.slide_id in named},
-    )
+    slides = {slide.slide_id: slide for slide in opened.known_slides() if slide.slide_id in named}
+    erase_strays(opened, slides)
+    forget_tissue_model_of(opened, named.keys())
     with leasing(opened, "remove", wait_s=LEASE_WAIT_S):
         indexed = has_index(opened)
         with opened.catalogue(write=True) as catalogue:
             indexed |= catalogue.setting("erasing") == "index"
             catalogue.set_setting("erasing", "index" if indexed else "files")
             catalogue.set_setting("erasing_slides", json.dumps(begun | named))
-            note_failures(catalogue, [], named)
+            catalogue.set_setting(LAST_ERASED, str(catalogue.revision()))
+            # The reason why another input failed may be that one of these had its id.
+            paths = [slide.path for slide in slides.values() if slide.path]
+            failed = failed_inputs(catalogue)
+            telling = [
+                each.slide_id for each in failed if any(path in each.reason for path in paths)
+            ]
+            note_failures(catalogue, [], [*named, *telling])
             catalogue.delete_slides(named)
-            gone = (begun | named).keys() - catalogue.case_ids().keys()
+            remaining = catalogue.case_ids()
         if not erases_in_place(opened):
             erase(opened)
     writer.purge()
-    erase_derived(opened, gone)
+    for file in files_naming(opened, {*cases, *(begun | named).values()} - {*remaining.values()}):
+        writer.rewrite(file)
+    erase_orphaned_pictures(opened)
+    erase_derived(opened, (begun | named).keys() - remaining.keys())
     if indexed:
         update_index_with_bar(opened, rebuild=False, progress=progress)
     if placement_of(opened).server:

@@ -3,13 +3,17 @@
 import hashlib
 import json
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, partial
 from itertools import pairwise
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
-from pathembed.store.cache import Arrays, Cache, cached_arrays
+from pathembed.errors import CollectionError
+from pathembed.store.cache import Arrays, Cache, load_arrays, save_arrays
+from pathembed.store.catalogue import LAST_ERASED
 from pathembed.store.layout import Layout
 from pathembed.store.recipe import Recipe
 from pathembed.store.records import Footprints, StoredSlide
@@ -73,7 +77,30 @@ class Snapshot:
         features = self.cached("features", self._digest_of_features)
         subject = hashlib.sha256(json.dumps([features, given]).encode()).hexdigest()
         path = self.layout.cache_folder / f"{name}.npz"
-        return self.cached((name, subject), lambda: cached_arrays(path, subject, compute))
+        return self.cached((name, subject), lambda: self.cached_file(path, subject, compute))
+
+    def cached_file(self, path: Path, subject: str, compute: Callable[[], Arrays]) -> Arrays:
+        """The arrays in a file, computed and saved if they are not there."""
+        if (arrays := load_arrays(path, subject)) is None:
+            arrays = compute()
+            self.keep(path, partial(save_arrays, path, subject, arrays))
+        return arrays
+
+    def keep(self, path: Path, write: Callable[[], None]) -> None:
+        """Write a derived file, unless the folder is read-only or a slide has since been removed.
+
+        `remove` marks the catalogue and then deletes. This writes and then looks at the mark, so
+        one of the two deletes the file.
+        """
+        with suppress(CollectionError, OSError):
+            if not self._holds_removed_slides():
+                write()
+                if self._holds_removed_slides():
+                    path.unlink()
+
+    def _holds_removed_slides(self) -> bool:
+        with self.layout.catalogue() as catalogue:
+            return self.revision <= int(catalogue.setting(LAST_ERASED) or -1)
 
     def _digest_of_features(self) -> str:
         versions = sorted(file.write_id for file in self.files.values())

@@ -40,7 +40,14 @@ from pathembed.store.recipe import Recipe
 from pathembed.store.records import SlideInfo, StoredFile, StoredSlide, Tiles
 from pathembed.store.restoring import provide_catalogue, recipe_of_files, set_aside_if_damaged
 from pathembed.store.shards import apply_notes, require_no_shards, take_in_replacements
-from pathembed.support.files import PARTIAL_SUFFIX, exists, explained, files_in, is_same_digest
+from pathembed.support.files import (
+    PARTIAL_SUFFIX,
+    comparable_digests,
+    exists,
+    explained,
+    files_in,
+    is_same_digest,
+)
 from pathembed.support.text import warn_about
 
 log = logging.getLogger(__name__)
@@ -234,6 +241,21 @@ class Writer:
                 catalogue.add_file(file.name, header, file_stamp(path))
         return bool(kept)
 
+    def rewrite(self, file: StoredFile) -> None:
+        """Write a file again, so that its header has the catalogue's cases."""
+        with self.collection.catalogue() as catalogue:
+            slides = catalogue.slides(file_key=file.key)
+        if slides[0].kind == "patch":
+            self._keep_intact_patches(file)
+            return
+        path = self.collection.features_folder / file.name
+        provenance, tiles = read_with_retry(
+            path, lambda reader: (reader.provenance(), reader.read(slice(None)))
+        )
+        header = write_features(path, provenance, [slides[0].info()], tiles)
+        with self.collection.catalogue(write=True) as catalogue:
+            catalogue.add_file(file.name, header, file_stamp(path))
+
     def _intact_header(self, path: Path) -> FeatureHeader | None:
         """The header of a file that is whole and of this collection's recipe."""
         try:
@@ -280,11 +302,13 @@ def warn_of_copies(
     Other tools write a slide's name into its file, so imported ones are compared by their vectors.
     """
     groups: dict[Hashable, list[SlideInfo]] = defaultdict(list)
-    for slide in slides:
+    slides = list(slides)
+    digests = comparable_digests([slide.digest for slide in slides])
+    for slide, digest in zip(slides, digests, strict=True):
         if slide.kind == "imported" and slide.tiles:
             groups[slide.tiles].append(slide)
         elif slide.digest and slide.kind != "imported":
-            groups[slide.digest].append(slide)
+            groups[digest].append(slide)
     copies: dict[Hashable, list[str]] = defaultdict(list)
     for key, members in groups.items():
         if len(members) > 1 and any(slide.slide_id in new_ids for slide in members):
@@ -298,9 +322,9 @@ def warn_of_copies(
 
 
 def _content(slide: SlideInfo, collection: Collection | None) -> Hashable:
-    """What tells copies apart: a few vectors of an imported slide, or else the image's digest."""
+    """What tells imported slides of one size apart: a few vectors, or else the file's digest."""
     if slide.kind == "imported" and collection and isinstance(slide, StoredSlide):
         rows = slide.first_row + np.unique([0, slide.tiles // 2, slide.tiles - 1])
         with suppress(UnusableFileError):
             return collection.reader.read(slide.file, rows).features.tobytes()
-    return slide.digest
+    return slide.digest if slide.kind == "imported" else None

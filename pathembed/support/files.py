@@ -30,7 +30,8 @@ _ABANDONED_AFTER_S = 24 * 3600
 _FINISHED = ".finished"
 _SAMPLE_BYTES, _MORE_SAMPLES = 1 << 16, 16
 _MOST_HASHED_WHOLE = 64 << 20
-_NO_MEMBER = re.compile(r"^__MACOSX|/$|(^|/)\.")
+_LEAST_RANDOM_GAP = 75  # Two random bytes differ by 85 on average.
+_NO_MEMBER = re.compile(r"__MACOSX/|/$|(^|/)\.(?!/)")
 
 
 def cache_folder() -> Path:
@@ -137,11 +138,30 @@ def thorough_digest(parts: Sequence[Path]) -> str:
             if (size := os.fstat(file.fileno()).st_size) > _MOST_HASHED_WHOLE:
                 offsets = range(size // _MORE_SAMPLES // 2, size, size // _MORE_SAMPLES)
                 samples = [os.pread(file.fileno(), _SAMPLE_BYTES, offset) for offset in offsets]
-                if any(len(zlib.compress(each, 1)) > 0.95 * _SAMPLE_BYTES for each in samples):
+                if any(map(_looks_compressed, samples)):
                     digest.update(b"".join(samples))
                     continue
             digest.update(hashlib.file_digest(file, "sha256").digest())
     return sampled_digest(parts) + digest.hexdigest()[:32]
+
+
+def _looks_compressed(sample: bytes) -> bool:
+    """Raw tissue hardly compresses either, but each of its bytes is like that of a nearby pixel."""
+    if len(zlib.compress(sample, 1)) < 0.95 * _SAMPLE_BYTES:
+        return False
+    gaps = [abs(first - second) for first, second in zip(sample[:4096], sample[12:], strict=False)]
+    return sum(gaps) > _LEAST_RANDOM_GAP * len(gaps)
+
+
+def comparable_digests(digests: Sequence[str]) -> list[str]:
+    """The digests, cut so that those which `is_same_digest` are equal."""
+    stored = set(digests)
+    return [digest[:32] if digest[:32] in stored else digest for digest in digests]
+
+
+def digest_of_facts(*facts: object) -> str:
+    """A hash of the inputs of some work, by which the same work is recognised later."""
+    return hashlib.sha256(json.dumps(facts, default=str).encode()).hexdigest()
 
 
 def is_same_digest(first: str, second: str) -> bool:
@@ -179,7 +199,7 @@ def read_unpacked(path: Path, most_bytes: int, suffixes: Sequence[str] = ()) -> 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary path that is synced and renamed to `path` if the block succeeds."""
-    with _partial_for(path) as partial:
+    with partial_for(path) as partial:
         yield partial
         sync(partial)
         partial.replace(path)
@@ -203,7 +223,7 @@ def replacing_together(folder: Path) -> Iterator[Path]:
 
     Old and new ones are never seen side by side. After a kill, `finish_replacing` moves the rest.
     """
-    with _partial_for(folder / _FINISHED) as staged:
+    with partial_for(folder / _FINISHED) as staged:
         staged.mkdir()
         yield staged
         for path in (*staged.rglob("*"), staged):
@@ -229,14 +249,14 @@ def finish_replacing(folder: Path) -> None:
         for target in moves.values():
             target.unlink(missing_ok=True)
         for source, target in moves.items():
-            target.parent.mkdir(exist_ok=True)
+            target.parent.mkdir(parents=True, exist_ok=True)
             source.replace(target)
             sync(target.parent)
         shutil.rmtree(finished)
 
 
 @contextmanager
-def _partial_for(path: Path) -> Iterator[Path]:
+def partial_for(path: Path) -> Iterator[Path]:
     """Yield a hidden temporary name beside `path`, and delete whatever is left under it.
 
     Errors name the folder of `path`, as the temporary name means nothing to the user.
@@ -251,7 +271,9 @@ def _partial_for(path: Path) -> Iterator[Path]:
         cause = error if isinstance(error, OSError) else error.__context__
         if not isinstance(cause, OSError) or not cause.strerror or not cause.errno:
             raise
-        if not str(cause.filename or partial).startswith(str(partial)):
+        # A failed copy names its source first.
+        named = (cause.filename or partial, cause.filename2)
+        if not any(str(name).startswith(str(partial)) for name in named):
             raise
         full = cause.errno in (errno.ENOSPC, errno.EDQUOT)
         reason = "its disk is full" if full else cause.strerror

@@ -84,6 +84,11 @@ def tcga_patient(name: str) -> str | None:
     return match[0].upper() if match else None
 
 
+def beginnings(slide_id: str) -> list[str]:
+    """The patients after whom a slide may be named, the shortest first: `P17` for `P17_A`."""
+    return [slide_id[: mark.start()] for mark in re.finditer(r"(?<=.)[\W_]", slide_id)]
+
+
 def hospital_columns(columns: Iterable[str]) -> list[str]:
     """Those of the `columns` that name a hospital, the surest first."""
     return _columns_named(_HOSPITAL_NAMES, tuple(columns))

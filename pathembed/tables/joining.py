@@ -18,6 +18,7 @@ from pathembed.tables.cells import as_label, loose_id
 from pathembed.tables.cohort import (
     GDC_PATIENT_COLUMNS,
     PATIENT_COLUMNS,
+    beginnings,
     hospital_of,
     spelling,
     tcga_patient,
@@ -155,7 +156,7 @@ def join_metadata(
     cases = cases or {}
     matcher = Matcher(table, paths, cases)
     if _lists_slides_as_patients(table, matcher, key):
-        table, key = _slides_under_patients(table), None
+        table, key = _slides_under_patients(table, matcher), None
     column, role = _key_of(table, matcher, list(paths), key)
     matches = getattr(matcher, role)
     spellings = {loose_id(case): case for name, case in cases.items() if case != name}
@@ -202,6 +203,23 @@ def join_metadata(
     return join
 
 
+def rows_naming(
+    table: Table, paths: Mapping[str, str | None], key: str | None
+) -> dict[str, Mapping[str, str]]:
+    """By slide id, a row that names one of these slides. This neither warns nor refuses."""
+    matcher = Matcher(table, paths, {})
+    named = (name for name, role in _FURTHER_KEYS.items() if role == "slide_id")
+    columns = [
+        name for name in (column_name(key or ""), *_KEYS[:2], *named) if name in table.columns
+    ]
+    return {
+        slide_id: row
+        for row in (table.rows if paths else ())
+        for column in columns
+        for slide_id in (matcher.path if column == "path" else matcher.slide_id)(row[column])
+    }
+
+
 def _lists_slides_as_patients(table: Table, matcher: Matcher, key: str | None) -> bool:
     """Whether the column of the patients names slides, as CAMELYON17's does."""
     named = key and ALIASES.get(column_name(key), column_name(key))
@@ -210,31 +228,34 @@ def _lists_slides_as_patients(table: Table, matcher: Matcher, key: str | None) -
     if not {*_KEYS, *_FURTHER_KEYS}.isdisjoint(set(table.columns) - {"case_id"}):
         return False
     cells = {row["case_id"] for row in table.rows} - {""}
-    names = (cell for cell in cells if tcga_patient(cell) != cell)
-    return any(matcher.slide_id(cell) and not matcher.case_id(cell) for cell in names)
+    cases = {cell for cell in cells if tcga_patient(cell) == cell or matcher.case_id(cell)}
+    slides = set(filter(matcher.slide_id, cells - cases))
+    # Cases and slides may both be numbered, so beside cases only a file's name shows a slide.
+    files = {cell for cell in slides if strip_slide_extension(cell) != cell}
+    return len(files if cases else slides) > len(cases)
 
 
-def _slides_under_patients(table: Table) -> Table:
-    """The table by slide. A row whose name begins those of the next rows is their patient's."""
-    names = [strip_slide_extension(row["case_id"]).removesuffix(".zip") for row in table.rows]
-    rows, lines, patient = [], [], dict[str, str]()
-    for row, line, name, following in zip(
-        table.rows, table.lines, names, [*names[1:], ""], strict=True
-    ):
-        facts = {column: cell for column, cell in row.items() if column != "case_id"}
-        if _is_part_of(following, name) and strip_slide_extension(row["case_id"]) == row["case_id"]:
-            patient = {"case_id": name} | {f"patient_{column}": facts[column] for column in facts}
-            continue
-        own = patient if _is_part_of(name, patient.get("case_id", "")) else {}
-        rows.append({"slide_id": row["case_id"]} | facts | own)
-        lines.append(line)
+def _slides_under_patients(table: Table, matcher: Matcher) -> Table:
+    """The table by slide. A row that names no slide, but begins others' names, is a patient's."""
+
+    def facts(row: Mapping[str, str], prefix: str = "") -> dict[str, str]:
+        return {prefix + column: cell for column, cell in row.items() if column != "case_id"}
+
+    cells = [row["case_id"] for row in table.rows]
+    starts = {start for cell in cells for start in beginnings(strip_slide_extension(cell))}
+    patients = {
+        name: {"case_id": name} | facts(row, "patient_")
+        for cell, row in zip(cells, table.rows, strict=True)
+        if (name := cell.removesuffix(".zip")) in starts and not matcher.slide_id(cell)
+    }
+    rows, lines = [], []
+    for cell, row, line in zip(cells, table.rows, table.lines, strict=True):
+        if cell.removesuffix(".zip") not in patients:
+            own = [patients[start] for start in beginnings(cell) if start in patients]
+            rows.append({"slide_id": cell} | facts(row) | (own[-1] if own else {}))
+            lines.append(line)
     columns = tuple(dict.fromkeys(column for row in rows for column in row))
     return Table(table.path, columns, [dict.fromkeys(columns, "") | row for row in rows], lines)
-
-
-def _is_part_of(slide: str, patient: str) -> bool:
-    rest = slide.removeprefix(patient)
-    return bool(patient) and rest != slide and bool(rest) and not rest[0].isalnum()
 
 
 def _renamed_by_merge(cases: Mapping[str, str]) -> dict[str, list[str]]:

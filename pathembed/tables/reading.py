@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import chain, dropwhile, islice, pairwise, takewhile, zip_longest
+from itertools import chain, islice, pairwise, takewhile, zip_longest
 from pathlib import Path
 
 from pathembed.errors import TableError
@@ -18,7 +18,9 @@ from pathembed.tables.writing import restored
 log = logging.getLogger(__name__)
 _SUFFIXES = (".csv", ".tsv", ".xlsx", ".xls")
 MAX_BYTES = 256 << 20
-MAX_ROWS = 2_000_000
+MAX_ROWS, MAX_COLUMNS, MAX_CELLS = 2_000_000, 5_000, 10_000_000
+_LONGEST_LINE = 1 << 20
+_FEWER_COLUMNS = "Keep only the columns that you will filter by or learn."
 _HEADER_WITHIN_ROWS = 50
 _DECIMAL_COMMA = re.compile(r"[-+]?(\d+|\d{1,3}([. ]\d{3})+),\d+([eE][-+]?\d+)?")
 _THOUSANDS_POINT = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")
@@ -104,7 +106,7 @@ def table_of(
         for at, (_, cells) in enumerate(start):
             header = _header(cells)
             if set(needs) & set(header) if needs else sum(map(bool, header)) > 1:
-                header, at = _with_second_row([cells for _, cells in start], at)
+                header, at = _with_second_row([cells for _, cells in start], at, needs)
                 if not header[0] and row_names not in header:
                     header[0] = row_names
                 rest = chain(start[at + 1 :], lines)
@@ -119,30 +121,41 @@ def _without_preamble(lines: list[Line]) -> list[Line]:
     return lines[len(marked) :] if typed else lines
 
 
-def _with_second_row(rows: list[list[str]], at: int) -> tuple[list[str], int]:
+def _with_second_row(rows: list[list[str]], at: int, needs: Sequence[str]) -> tuple[list[str], int]:
     """The names of a header at this row, and its last row.
 
     In a header of two rows, a merged cell of the first names a group of columns of the second.
     """
     header = _header(rows[at])
-    if at + 1 < len(rows) and _has_groups(rows[at], rows[at + 1]):
+    if at + 1 < len(rows) and _has_groups(rows[at], rows[at + 1], needs):
         return _header(_grouped_names(rows[at], rows[at + 1])), at + 1
     named = list(filter(None, header))
-    if at and len(set(named)) < len(named):
+    above = [cell.strip() for cell in rows[at - 1]] if at else []
+    # A name that is merged over both rows stands only in the first.
+    has_gaps = any(top and not name for top, name in zip_longest(above[1:], header[1:]))
+    if at and (len(set(named)) < len(named) or (has_gaps and sum(map(bool, above)) > 1)):
         return _header(_grouped_names(rows[at - 1], rows[at], always=True)), at
     return header, at
 
 
-def _has_groups(upper: list[str], lower: list[str]) -> bool:
-    """Whether `lower` has text where `upper` has none, and nothing new under its first name."""
-    pairs = [(top.strip(), below.strip()) for top, below in zip_longest(upper, lower, fillvalue="")]
-    pairs = list(dropwhile(lambda pair: not pair[0], pairs))
-    return pairs[0][1] in ("", pairs[0][0]) and any(below and not top for top, below in pairs)
+def _has_groups(upper: list[str], lower: list[str], needs: Sequence[str]) -> bool:
+    """Whether `lower` has text where `upper` has none, and no id under the column of the ids."""
+    pairs, header = _stacked(upper, lower), _header(upper)
+    first = next(at for at, name in enumerate(header) if name)
+    top, below = pairs[next((at for at, name in enumerate(header) if name in needs), first)]
+    has_id = below not in ("", top) and column_name(below) not in needs
+    return not has_id and any(below and not top for top, below in pairs[first:])
+
+
+def _stacked(upper: list[str], lower: list[str]) -> list[tuple[str, str]]:
+    """Each column's two cells. A group's name stands only over its first column."""
+    tops = (top.strip() if top != left else "" for left, top in pairwise(["", *upper]))
+    return list(zip_longest(tops, map(str.strip, lower), fillvalue=""))
 
 
 def _grouped_names(upper: list[str], lower: list[str], *, always: bool = False) -> list[str]:
     """A column of a group has its own name, with the group's before it if that is needed."""
-    pairs = [(top.strip(), below.strip()) for top, below in zip_longest(upper, lower, fillvalue="")]
+    pairs = _stacked(upper, lower)
     counts, names, group = Counter(column_name(below) for _, below in pairs), [], ""
     for (top, below), (next_top, next_below) in pairwise([*pairs, ("", "")]):
         group = top or group
@@ -162,6 +175,9 @@ def _header(cells: list[str]) -> list[str]:
 def _table(path: Path, header: list[str], lines: Iterable[Line], *, decimal_comma: bool) -> Table:
     if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
         raise TableError(f"{path} has the column {repeated[0]!r} twice. Rename one.")
+    # Columns without a name are the row numbers of R and pandas.
+    named = {name: at for at, name in enumerate(header) if name}
+    _require_at_most(path, len(named), MAX_COLUMNS, "columns", _FEWER_COLUMNS)
     rows, numbers = [], []
     for line, raw in lines:
         cells = [cell.strip() for cell in raw]
@@ -172,12 +188,11 @@ def _table(path: Path, header: list[str], lines: Iterable[Line], *, decimal_comm
                 f"{path}, line {line}: {len(cells)} cells under {len(header)} column names. "
                 "Put quotes around a value that holds the separator, and name every column."
             )
-        # Columns without a name are the row numbers of R and pandas.
-        row = {name: cells[at] if at < len(cells) else "" for at, name in enumerate(header) if name}
-        rows.append(row)
+        rows.append({name: cells[at] if at < len(cells) else "" for name, at in named.items()})
         numbers.append(line)
         _require_at_most(path, len(rows), MAX_ROWS, "rows")
-    columns = tuple(filter(None, header))
+        _require_at_most(path, len(rows) * len(named), MAX_CELLS, "cells")
+    columns = tuple(named)
     for name in columns:
         if name not in _ID_COLUMNS:
             _tidy_column(path, name, rows, decimal_comma=decimal_comma)
@@ -210,10 +225,16 @@ def _rows_by_separator(path: Path, content: bytes) -> Iterable[tuple[str, Iterab
     except UnicodeDecodeError as error:
         raise TableError(f"{path} is not UTF-8 text. Save it as CSV UTF-8 or XLSX.") from error
 
+    _require_at_most(path, text.count("\n") - _HEADER_WITHIN_ROWS, MAX_ROWS, "rows")
+
+    def text_lines() -> Iterable[str]:
+        for line in re.finditer(r".+\n?|\n", text):
+            length = line.end() - line.start()
+            _require_at_most(path, length, _LONGEST_LINE, "characters in a row", _FEWER_COLUMNS)
+            yield line[0]
+
     def lines(delimiter: str) -> Iterable[Line]:
-        reader = csv.reader(
-            io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True
-        )
+        reader = csv.reader(text_lines(), delimiter=delimiter, skipinitialspace=True, strict=True)
         try:
             for cells in reader:
                 yield reader.line_num, [*map(restored, cells)]
@@ -233,6 +254,8 @@ def _sheets(path: Path, content: bytes) -> Iterable[tuple[str, Iterable[Line]]]:
     return (("", lines) for lines in sheets(path, content, 4 * MAX_BYTES))
 
 
-def _require_at_most(path: Path, amount: int, limit: int, unit: str) -> None:
+def _require_at_most(
+    path: Path, amount: int, limit: int, unit: str, advice: str = "Split it."
+) -> None:
     if amount > limit:
-        raise TableError(f"{path} has more than {limit:,} {unit}, the limit for a table. Split it.")
+        raise TableError(f"{path} has more than {limit:,} {unit}, the limit for a table. {advice}")

@@ -8,14 +8,14 @@ from typing import ClassVar
 
 from threadpoolctl import threadpool_limits
 
-from pathembed.errors import CollectionError, RecipeError
+from pathembed.errors import RecipeError
 from pathembed.store.collection import Collection
 from pathembed.store.integrity import skipping_damaged
 from pathembed.store.means import sampled_means_of
 from pathembed.store.outlines import write_outlines
 from pathembed.store.recipe import UNNAMED, Recipe
 from pathembed.store.snapshot import Snapshot
-from pathembed.support.files import as_path, explained
+from pathembed.support.files import as_path
 from pathembed.support.text import brief, warn_about
 from pathembed.tables.frames import ResultList, Rows
 from pathembed.tables.writing import write_csv
@@ -115,10 +115,7 @@ def map_tissue(
     )
     if csv:
         write_csv(as_path(csv), *found.table())
-    try:
-        store_model(opened, loaded)
-    except (CollectionError, OSError) as error:
-        log.warning("The viewer, search and MIL will not know these classes. %s", explained(error))
+    store_model(opened, loaded)
     return found
 
 
@@ -138,5 +135,8 @@ def _require_compatible(model: TissueModel, recipe: Recipe) -> None:
     sizes = ", ".join(f"{size:g}" for size in theirs or ())
     if model.from_patches and theirs:
         log.info("The model learnt from patches. It does best if they showed about %s µm.", sizes)
-    elif ours != theirs:
-        log.warning("The model learnt from tiles of another size than these, of %s µm.", sizes)
+    elif ours and theirs and not set(theirs) <= set(ours):
+        raise RecipeError(
+            f"The tissue model learnt from tiles of another size than these, of {sizes} µm. "
+            "Train one in a collection that is tiled as this one is."
+        )

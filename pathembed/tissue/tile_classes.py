@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pathembed.store.cache import Arrays, cached_arrays
+from pathembed.store.cache import Arrays
 from pathembed.store.collection import Collection
 from pathembed.store.columns import Columns
 from pathembed.store.records import StoredFile, StoredSlide
@@ -84,7 +84,8 @@ class TileClasses:
             return {"classes": classes}
 
         path = self._snapshot.layout.cache_folder / "tissue-1" / f"{file_stem(file.write_id)}.npz"
-        return cached_arrays(path, f"{self.model.fingerprint} {len(slides)}", compute)["classes"]
+        subject = f"{self.model.fingerprint} {len(slides)}"
+        return self._snapshot.cached_file(path, subject, compute)["classes"]
 
 
 def select_tiles(

@@ -4,13 +4,14 @@ import json
 import logging
 import time
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pathembed.errors import CohortError, Message
+from pathembed.errors import CohortError, Message, would_replace
 from pathembed.quality.duplicates import duplicates_among
 from pathembed.slides.geojson import TISSUE, UNCLASSIFIED
 from pathembed.stats.linear import case_weights, fit_linear, held_out_recalls
@@ -19,14 +20,15 @@ from pathembed.store.boxes import DrawnBox, read_boxes_of, tiles_in
 from pathembed.store.collection import Collection
 from pathembed.store.columns import (
     Columns,
+    patches_without_case,
     tile_kinds,
-    warn_of_patches_without_case,
 )
+from pathembed.store.groups import linked
 from pathembed.store.integrity import skipping_damaged
 from pathembed.store.records import Footprints, StoredSlide
 from pathembed.store.snapshot import Snapshot
-from pathembed.support.arrays import Integers, Vectors, evenly
-from pathembed.support.files import as_path, is_same_digest, write_file
+from pathembed.support.arrays import Integers, Vectors, evenly, numbered
+from pathembed.support.files import as_path, digest_of_facts, exists, is_same_digest, write_file
 from pathembed.support.text import brief, some_names, warn_about
 from pathembed.tables.cells import as_label
 from pathembed.tables.cohort import LABEL, Classes
@@ -68,59 +70,83 @@ class TissueResult(Tabular):
         return brief(self, "balanced_accuracy", "model", classes=len(self.classes))
 
 
-def train_tissue(collection: Path | str, *, out: Path | str, label: str = LABEL) -> TissueResult:
+def train_tissue(
+    collection: Path | str, *, out: Path | str, label: str = LABEL, overwrite: bool = False
+) -> TissueResult:
     """Learn the classes of a collection's labelled tiles, and write the model into `out`.
 
     A tile's class is that of a box drawn over it in the viewer, or else of its annotation. A patch
     has its class in the column `label`. If there are no boxes or annotations, a slide's value in
-    that column is the class of all its tiles.
+    that column is the class of all its tiles. A model that learnt from other tiles or labels is
+    replaced only with `overwrite`.
     """
     started, opened, out = time.monotonic(), Collection(collection), as_path(out)
 
-    def work(snapshot: Snapshot) -> tuple[TissueModel, list[TissueClass]]:
+    def work(snapshot: Snapshot) -> tuple[TissueModel, list[TissueClass], str]:
         examples = _by_class(_examples(snapshot, column_name(label)), label)
         names = tuple(examples)
         chosen = [_even_sample(examples[name], _MOST_TILES // len(names)) for name in names]
         order = np.argsort(ids := np.concatenate(chosen))
         ids, classes = ids[order], np.repeat(np.arange(len(names)), list(map(len, chosen)))[order]
-        owners, vectors = snapshot.owners(ids), snapshot.vectors(ids)
-        slides = [snapshot.slides[at] for at in np.unique(owners)]
-        _warn_of_leaks(snapshot, slides)
-        cases = snapshot.cases[owners]
-        recalls = held_out_recalls(vectors, classes, cases)
+        owners = snapshot.owners(ids)
+        slides, cases = [snapshot.slides[at] for at in np.unique(owners)], snapshot.cases[owners]
+        facts = (each.tolist() for each in (ids, classes, numbered(cases)))
+        inputs = digest_of_facts(names, [slide.file.write_id for slide in slides], *facts)
+        if not overwrite:
+            _require_same_inputs(out / MODEL_FILE, inputs)
+        vectors = snapshot.vectors(ids)
+        units = _units(snapshot, slides)[np.unique(owners, return_inverse=True)[1]]
+        recalls = held_out_recalls(vectors, classes, units)
         linear = fit_linear(vectors, classes, len(names), case_weights(classes, cases))
         learnt = (
             np.ascontiguousarray(linear.weights.T),
             linear.biases,
             *_centres_and_reach(vectors, classes),
         )
+        if not all(np.isfinite(numbers).all() for numbers in learnt):
+            raise CohortError("These features are too large to learn from. Extract them again.")
         model = TissueModel(
             names, *learnt, opened.recipe, any(slide.kind == "patch" for slide in slides)
         )
-        return model, [
-            TissueClass(name, len(chosen[at]), len(set(cases[classes == at])), recalls.get(at))
-            for at, name in enumerate(names)
-        ]
+        return (
+            model,
+            [
+                TissueClass(name, len(chosen[at]), len(set(cases[classes == at])), recalls.get(at))
+                for at, name in enumerate(names)
+            ],
+            inputs,
+        )
 
-    model, classes = skipping_damaged(opened, work)
+    model, classes, inputs = skipping_damaged(opened, work)
     warn_about(
-        "classes are not validated, as too few cases have them. Label some more",
+        "classes are not validated, as too few cases have them. Label more, or give patches a "
+        "case_id",
         [row.name for row in classes if row.recall is None],
     )
     recalls = [row.recall for row in classes if row.recall is not None]
     accuracy = float(np.mean(recalls)) if len(recalls) > 1 else None
     validation = {"balanced_accuracy": accuracy, "classes": list(map(asdict, classes))}
-    write_file(out / MODEL_FILE, json.dumps({"validation": validation, **model.to_json()}) + "\n")
+    stored = {"validation": validation, "inputs": inputs, **model.to_json()}
+    write_file(out / MODEL_FILE, json.dumps(stored) + "\n")
     return TissueResult(out.absolute(), accuracy, classes, time.monotonic() - started)
 
 
-def _warn_of_leaks(snapshot: Snapshot, slides: list[StoredSlide]) -> None:
-    warn_of_patches_without_case(slides)
+def _require_same_inputs(path: Path, inputs: str) -> None:
+    if exists(path):
+        with suppress(ValueError, KeyError, TypeError):
+            if json.loads(path.read_bytes())["inputs"] == inputs:
+                return
+        raise would_replace(path.parent, "another tissue model", Message("{out}"))
+
+
+def _units(snapshot: Snapshot, slides: list[StoredSlide]) -> Integers:
+    """What is held out together: a case with its duplicates, and all patches of no known case."""
+    places = {slide.slide_id: at for at, slide in enumerate(slides)}
     whole = snapshot.with_slides([slide for slide in slides if slide.kind != "patch"])
-    warn_about(
-        "pairs of labelled slides are duplicates in different cases, so the validation is too high",
-        [str(pair) for pair in duplicates_among(whole) if not pair.same_case],
-    )
+    pairs = [(places[pair.first], places[pair.second]) for pair in duplicates_among(whole)]
+    unknown = set(patches_without_case(slides))
+    cases = ["" if slide.slide_id in unknown else slide.case_id for slide in slides]
+    return linked(cases, pairs=pairs)
 
 
 def _examples(snapshot: Snapshot, column: str) -> Examples:

@@ -15,7 +15,7 @@ from pathembed.web.api import cohort, scores, search, slides, tissue
 from pathembed.web.api import collection as collection_routes
 from pathembed.web.atlas import ServedAtlas
 from pathembed.web.errors import RESPONSES, install_error_handlers
-from pathembed.web.guard import Guard
+from pathembed.web.guard import Guard, token_or_new
 from pathembed.web.transfers import LIMITS
 
 _STATIC = Path(__file__).parent / "static"
@@ -35,8 +35,9 @@ def create_app(
 ) -> FastAPI:
     """Open a collection and its encoder. The arguments are the options of `pathembed ui`.
 
-    Without a `token`, the application answers on loopback addresses only.
+    Every request needs the `token`. If none is given, a new one is in `app.state.token`.
     """
+    token = token_or_new(token)
     atlas = ServedAtlas(
         collection,
         model=model,
@@ -60,14 +61,14 @@ def create_app(
         lifespan=lifespan,
         responses=RESPONSES,
         # The guard checks the token. This only tells clients of it.
-        dependencies=[Security(HTTPBearer(auto_error=False))] if token else [],
+        dependencies=[Security(HTTPBearer(auto_error=False))],
         generate_unique_id_function=lambda route: route.name,
         # The stock pages load from a CDN.
         docs_url=None,
         redoc_url=None,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    app.state.atlas = atlas
+    app.state.atlas, app.state.token = atlas, token
     install_error_handlers(app)
     app.add_middleware(RequestBodyLimitMiddleware, max_body_size=LIMITS.request_bytes)
     app.add_middleware(Guard, token=token, allowed_hosts=allowed_hosts)

@@ -13,6 +13,7 @@ from fastapi import Depends, HTTPException, Query, Request
 
 from pathembed.atlas import Atlas
 from pathembed.errors import CohortError
+from pathembed.export.repository.entry import default_repository
 from pathembed.mil.heatmaps import Heatmap, heatmap_of
 from pathembed.mil.results import Score
 from pathembed.mil.scorer import Scorer
@@ -31,6 +32,7 @@ from pathembed.store.pixels import open_stored, read_box, read_patch
 from pathembed.store.records import StoredSlide
 from pathembed.store.snapshot import Snapshot
 from pathembed.support.arrays import Pixels
+from pathembed.support.files import as_path, cache_folder
 
 T = TypeVar("T")
 
@@ -124,6 +126,10 @@ class ServedAtlas(Atlas):
     ) -> None:
         super().__init__(collection, triton_patience_s=_TRITON_PATIENCE_S, **encoding)
         snapshot, recipe = self.collection.snapshot(), self.recipe
+        repository = encoding.get("repository") or default_repository()
+        given = [self.collection.folder, repository, cache_folder(), *([model] if model else [])]
+        self.own_folders = sorted((as_path(each).absolute() for each in given), reverse=True)
+        """Where the server keeps things, inner folders first. No message tells a client."""
         self.label = Columns(snapshot).require(label) if label else None
         self.classifier = (
             Classifier(self.collection, model, same_encoder=same_encoder) if model else None

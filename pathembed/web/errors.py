@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from pathembed import errors
 from pathembed.errors import Message, Option, spelt
 from pathembed.support.files import explained
+from pathembed.web.atlas import ServedAtlas
 
 _STATUSES = {
     errors.UsageError: 422,
@@ -51,16 +52,16 @@ def failure(status: int, detail: str) -> JSONResponse:
 
 def install_error_handlers(app: FastAPI) -> None:
     @app.exception_handler(errors.PathembedError)
-    def refused(_: Request, error: errors.PathembedError) -> JSONResponse:
+    def refused(request: Request, error: errors.PathembedError) -> JSONResponse:
         status = next(code for kind, code in _STATUSES.items() if isinstance(error, kind))
         sequel = (
             " Then search with the stored slide." if isinstance(error, errors.ScaleError) else ""
         )
-        return failure(status, for_client(error) + sequel)
+        return failure(status, for_client(error, request.app.state.atlas) + sequel)
 
     @app.exception_handler(OSError)
-    def unreadable(_: Request, error: OSError) -> JSONResponse:
-        return failure(503, explained(error))
+    def unreadable(request: Request, error: OSError) -> JSONResponse:
+        return failure(503, for_client(explained(error), request.app.state.atlas))
 
     @app.exception_handler(RequestValidationError)
     def malformed(_: Request, error: RequestValidationError) -> JSONResponse:
@@ -70,9 +71,11 @@ def install_error_handlers(app: FastAPI) -> None:
         return failure(422, " ".join(faults))
 
 
-def for_client(text: object) -> str:
-    """A message with its options in the page's words, as a client has no command line."""
+def for_client(text: object, atlas: ServedAtlas) -> str:
+    """A message with its options in the page's words, and the server's folders by name only."""
     sentences = spelt(text, _in_words)
+    for folder in atlas.own_folders:
+        sentences = sentences.replace(str(folder), folder.name)
     opens_with_option = any(isinstance(part, Option) for part in Message("{}", text).parts[:1])
     return sentences[0].upper() + sentences[1:] if opens_with_option else sentences
 

@@ -1,6 +1,7 @@
 """Access control: the checks of Host, Origin and token that come before every route."""
 
 import ipaddress
+import re
 import secrets
 from collections.abc import Sequence
 from urllib.parse import urlsplit
@@ -10,10 +11,12 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from pathembed import errors
 from pathembed.serving.addresses import is_loopback
 from pathembed.web.errors import failure
 from pathembed.web.transfers import LIMITS
 
+_TOKEN = re.compile(r"[A-Za-z0-9_-]{16,}")
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data: blob:; "
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; object-src 'none'",
@@ -21,7 +24,7 @@ _HEADERS = {
     "Referrer-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
 }
-_LOCKED = "Open the link that `pathembed ui` printed, or scan its QR code: it carries the token."
+_LOCKED = "Open the link that pathembed ui printed, or scan its QR code: it carries the token."
 _LOCKED_PAGE = f"""<!doctype html>
 <html lang="en">
 <meta name="viewport" content="width=device-width, initial-scale=1">
@@ -34,11 +37,11 @@ _LOCKED_PAGE = f"""<!doctype html>
 class Guard:
     """Middleware that refuses requests from other sites, and those without the token.
 
-    Even a local server needs it: any site can make a browser call one, or point its own name at
-    one.
+    Even a local server needs it. Other users of the machine can call one, and any site can make a
+    browser do so, or point its own name at one.
     """
 
-    def __init__(self, app: ASGIApp, token: str | None, allowed_hosts: Sequence[str]) -> None:
+    def __init__(self, app: ASGIApp, token: str, allowed_hosts: Sequence[str]) -> None:
         self._app, self._token = app, token
         self._names = {name.lower() for name in allowed_hosts}
 
@@ -74,19 +77,15 @@ class Guard:
     def _is_ours(self, host: str) -> bool:
         try:
             name = urlsplit(f"//{host}").hostname or ""
-            if is_loopback(name) or name in self._names:
-                return self._token is not None or is_loopback(name)
-            # Another site can point a DNS name at this server, but not an IP address.
-            ipaddress.ip_address(name)
+            if not is_loopback(name) and name not in self._names:
+                # Another site can point a DNS name at this server, but not an IP address.
+                ipaddress.ip_address(name)
         except ValueError:
             return False
-        return self._token is not None
+        return True
 
     def _check_token(self, request: Request) -> Response | None:
-        address, port = request.scope.get("server") or ("", None)
-        if self._token is None:
-            local = is_loopback(address)
-            return None if local else failure(403, "Beyond loopback, this server needs a token.")
+        _, port = request.scope.get("server") or ("", None)
         # Cookies ignore ports, and one machine may serve several collections.
         cookie = f"pathembed-{port}"
         if request.scope["path"] == "/" and self._is_token(request.query_params.get("token")):
@@ -105,9 +104,13 @@ class Guard:
         return locked
 
     def _is_token(self, offered: str | None) -> bool:
-        if not (offered and self._token):
-            return False
-        return secrets.compare_digest(offered.encode(), self._token.encode())
+        return secrets.compare_digest((offered or "").encode(), self._token.encode())
+
+
+def token_or_new(token: str | None) -> str:
+    if token is not None and not _TOKEN.fullmatch(token):
+        raise errors.UsageError(errors.Message("{token} needs 16 or more letters, digits, - or _."))
+    return token or secrets.token_urlsafe(18)
 
 
 def _is_api(scope: Scope) -> bool:

@@ -2,7 +2,6 @@
 
 import html
 import re
-import secrets
 import socket
 import ssl
 import threading
@@ -19,8 +18,8 @@ from pathembed.serving.addresses import bracketed, is_loopback
 from pathembed.support.files import as_path
 from pathembed.support.text import brief
 from pathembed.web.app import create_app
+from pathembed.web.guard import token_or_new
 
-_TOKEN = re.compile(r"[A-Za-z0-9_-]{16,}")
 _EVERY_ADDRESS = ("0.0.0.0", "::")
 
 
@@ -39,6 +38,7 @@ class RunningPage:
 
     def __init__(self, server: uvicorn.Server, listener: socket.socket, links: list[str]) -> None:
         self.url, self.links = links[0], links
+        self.token = self.url.partition("?token=")[2]
         self._server, self._listener = server, listener
         self._thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         self._thread.start()
@@ -63,7 +63,7 @@ class RunningPage:
 
 
 def ui(collection: Path | str, **settings: Any) -> RunningPage:
-    """Start the page in the background, and return at once with its `url`.
+    """Start the page in the background, and return at once with its `url` and `token`.
 
     `settings` are the command's options: `host`, `port`, `tls_cert`, `tls_key`, `token`,
     `allowed_hosts`, `label`, `model`, `same_encoder`, `triton`, `device` and `repository`.
@@ -82,19 +82,16 @@ def _prepare_server(
     allowed_hosts: str | Sequence[str] = (),
     **settings: Any,
 ) -> tuple[uvicorn.Server, socket.socket, list[str]]:
-    """Set up a server, its socket and its links. If others can reach it, it gets a token."""
+    """Set up a server, its socket, and its links, which carry the token."""
     tls_cert, tls_key = (as_path(path) if path else None for path in (tls_cert, tls_key))
     allowed_hosts = [allowed_hosts] if isinstance(allowed_hosts, str) else allowed_hosts
-    if token is not None and not _TOKEN.fullmatch(token):
-        raise UsageError(Message("{token} needs 16 or more letters, digits, - or _."))
+    token = token_or_new(token)
     if not host or any(not name or re.search("[:/*]", name) for name in allowed_hosts):
         raise UsageError(
             Message("{host} and {allowed_hosts} take a plain name, such as atlas.example.org.")
         )
     if tls_cert or tls_key:
         _check_tls(tls_cert, tls_key)
-    if allowed_hosts or not is_loopback(host):
-        token = token or secrets.token_urlsafe(18)
     names = [*allowed_hosts, host, socket.gethostname()]
     with ExitStack() as on_failure:
         listener = on_failure.enter_context(_listen(host, port))
@@ -110,10 +107,9 @@ def _prepare_server(
             timeout_graceful_shutdown=5,
         )
         scheme, port = "https" if tls_cert else "http", listener.getsockname()[1]
-        query = f"?token={token}" if token else ""
         reachable = [*allowed_hosts, *_addresses(host, listener.family)]
         on_failure.pop_all()
-    links = [f"{scheme}://{bracketed(name)}:{port}/{query}" for name in reachable]
+    links = [f"{scheme}://{bracketed(name)}:{port}/?token={token}" for name in reachable]
     return uvicorn.Server(config), listener, links
 
 

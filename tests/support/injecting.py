@@ -67,7 +67,9 @@ def check(template, root, command, most, kills):
         assert "Traceback" not in text and " damaged" not in claimed, place
         if command == "mil train":
             assert run(["mil", "score", "classifier", "-c", "cohort"], root)[0] == 0, place
-            pair = [outcome(root)[f"classifier/{it}"] for it in ("scorer.json", "predictions.csv")]
+            pair = [
+                outcome(root)[f"classifier/{it}"] for it in ("model/scorer.json", "predictions.csv")
+            ]
             assert any(set(pair) <= set(filter(is_text, it.values())) for it in (before, expected))
         if status:
             status, text, _ = run(words, root)

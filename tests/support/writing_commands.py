@@ -27,14 +27,16 @@ COMMANDS = {
     "relink": "relink moved -c north.atlas",
     "metadata": "metadata grades.csv -c north.atlas",
     "dump": "dump out -c north.atlas --format clam-h5",
-    "mil train": f"{TRAIN} --seed 1",
+    "mil train": f"{TRAIN} --seed 1 --overwrite",
     "export": "export tiny --precision int8 --calibrate north --repository models",
+    "export over": "export other/tiny/1/model.onnx --repository models --overwrite",
 }
 
 
 def prepare(root, *, index):
     """Make in `root` all that the commands need."""
     encoder = tiny_entry(root / "models").path
+    tiny_entry(root / "other", seed=1)
     rows = ["slide_id,case_id,grade", "b0,bag,9"]
     for offset, name in enumerate(("north", "south")):
         for number in range(2):
@@ -65,7 +67,7 @@ def outcome(root):
     for path in root.glob("out/h5_files/*"):
         with h5py.File(path) as file:
             found[path.name] = file["features"][()].tolist()
-    for name in ("out/metadata.csv", "classifier/predictions.csv", "classifier/scorer.json"):
+    for name in ("out/metadata.csv", "classifier/predictions.csv", "classifier/model/scorer.json"):
         found[name] = (root / name).exists() and (root / name).read_text()
     for entry in list_entries(root / "models"):
         entry.verify()

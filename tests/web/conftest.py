@@ -1,12 +1,13 @@
 import os
 import shutil
+from urllib.parse import urlsplit
 
 import h5py
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.collections import random_bags, tiles_of
-from tests.web.support import Example, running
+from tests.web.support import TOKEN, Example, running
 
 
 @pytest.fixture(scope="session")
@@ -73,7 +74,7 @@ def open_page(browser, request):
     """
     pages, faults = [], []
 
-    def open_(address, *, phone=False):
+    def open_(address, *, phone=False, unlocked=True):
         size = {"width": 390, "height": 780} if phone else {"width": 1366, "height": 850}
         # Without a GPU, the pulse of loading placeholders takes a whole core.
         imitated = {"is_mobile": phone, "has_touch": phone, "reduced_motion": "reduce"}
@@ -81,6 +82,10 @@ def open_page(browser, request):
             imitated = pytest.skip("only Chromium imitates a phone") if phone else {}
         page = browser.new_context(viewport=size, **imitated).new_page()
         pages.append(page)
+        if unlocked:
+            site = urlsplit(address)
+            cookie = {"name": f"pathembed-{site.port}", "value": TOKEN}
+            page.context.add_cookies([cookie | {"url": f"{site.scheme}://{site.netloc}"}])
         ours = ("/".join(address.split("/")[:3]) + "/", "data:", "blob:")
         page.on("pageerror", lambda error: faults.append(error.stack))
         page.on("console", lambda it: "Security Policy" in it.text and faults.append(it.text))

@@ -30,6 +30,8 @@ from tests.support.slides import tissue_image, tissue_texture, write_svs
 
 MARKUP = '<img src=x onerror="throw 1">'
 ODD_ID = f"../a&b #1?/{MARKUP}"
+TOKEN = "a-token-for-the-tests"
+BEARER = {"authorization": f"Bearer {TOKEN}"}
 COLUMNS = ["slide_id", "case_id", "diagnosis", "site", "age", "ki67>20%"]
 ROWS = [
     ["a", "case-1", "Wart", "lip", "34", "no"],
@@ -102,11 +104,11 @@ class Example:
         assert len(report.failed) == failures
 
     def app(self, **options):
-        return create_app(self.atlas, repository=self.repository, **options)
+        return create_app(self.atlas, repository=self.repository, **{"token": TOKEN} | options)
 
-    def client(self, address="http://127.0.0.1:8080", **options):
+    def client(self, address="http://127.0.0.1:8080", headers=BEARER, **options):
         """In process: nothing listens on `address`."""
-        return TestClient(self.app(**options), address)
+        return TestClient(self.app(**options), address, headers=headers)
 
     def command(self, *words):
         """What a command prints with --json."""

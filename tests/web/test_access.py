@@ -9,6 +9,7 @@ import ssl
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import httpx2
 import pytest
@@ -17,8 +18,9 @@ import trustme
 from click.testing import CliRunner
 
 from pathembed.cli.main import main
+from tests.support.commands import wait_until
+from tests.web.support import TOKEN
 
-TOKEN = "a-token-for-the-tests"
 LAN = "http://192.0.2.7:8080"
 
 
@@ -29,7 +31,7 @@ LAN = "http://192.0.2.7:8080"
         ({"host": "[::1]:8080"}, 200),
         ({"host": "rebound.example:8080"}, 400),
         ({"host": "127.0.0.1.example"}, 400),
-        ({"host": "192.0.2.7"}, 400),
+        ({"host": "192.0.2.7"}, 200),
         ({"host": "["}, 400),
         ({"origin": "http://127.0.0.1:8080"}, 200),
         ({"origin": "http://127.0.0.1:9000"}, 403),
@@ -49,13 +51,32 @@ def test_other_sites_cannot_embed_an_answer_and_browsers_do_not_store_it(client)
     assert "frame-ancestors 'none'" in client.get("/").headers["content-security-policy"]
 
 
-def test_without_a_token_no_other_address_is_served(example):
-    with example.client(LAN) as client:
-        assert client.get("/api/health", headers={"host": "localhost"}).status_code == 403
+def test_loopback_needs_a_token_too_which_is_new_each_time(example):
+    with example.client(token=None) as client:
+        made = client.app.state.token
+        assert client.get("/api/slides").status_code == 401
+        assert client.get("/api/slides", headers={"authorization": f"Bearer {made}"}).is_success
+    assert made != example.app(token=None).state.token
+
+
+def test_an_error_shows_no_folder_of_the_server(client, example):
+    detail = client.post("/api/search", data={"slide": "a", "where": "organ=lip"}).json()["detail"]
+    assert detail.startswith("atlas has no column") and str(example.folder) not in detail
+
+
+def test_the_browser_gets_the_link_in_a_private_file(example, tmp_path, monkeypatch):
+    (browser := tmp_path / "browser").write_text(f'#!/bin/sh\necho "$1" > {tmp_path}/opened\n')
+    browser.chmod(0o755)
+    monkeypatch.setenv("BROWSER", str(browser))
+    with command_running(example) as (printed, _):
+        wait_until(lambda: (tmp_path / "opened").exists() and (tmp_path / "opened").read_text())
+        page = Path((tmp_path / "opened").read_text().strip().removeprefix("file://"))
+        assert printed.split()[1] in page.read_text() and not page.parent.stat().st_mode & 0o077
+    assert not page.exists()
 
 
 def test_every_route_needs_the_token(example):
-    with example.client(LAN, token=TOKEN, allowed_hosts=["Atlas.example"]) as client:
+    with example.client(LAN, {}, allowed_hosts=["Atlas.example"]) as client:
         bearer = {"authorization": f"Bearer {TOKEN}"}
         routes = client.get("/openapi.json", headers=bearer).json()["paths"]
         assert len(routes) > 10
@@ -67,7 +88,7 @@ def test_every_route_needs_the_token(example):
 
 
 def test_the_link_trades_its_token_for_a_cookie(example):
-    with example.client(LAN.replace("http", "https"), token=TOKEN) as client:
+    with example.client(LAN.replace("http", "https"), {}) as client:
         page = client.get("/", params={"token": TOKEN})
         assert page.status_code == 200 and TOKEN not in str(page.url)
         assert {"HttpOnly", "Secure"} <= set(page.history[0].headers["set-cookie"].split("; "))
@@ -101,9 +122,12 @@ def test_the_command_serves_tls_on_loopback_and_stops_cleanly(example, tmp_path)
     issued.cert_chain_pems[0].write_to_path(cert := tmp_path / "cert.pem")
     issued.private_key_pem.write_to_path(key := tmp_path / "key.pem")
     with command_running(example, "--tls-cert", cert, "--tls-key", key) as (printed, _):
-        link = printed.split()[1]
-        assert link.startswith("https://127.0.0.1:") and "token" not in printed
-        assert httpx2.get(f"{link}api/health", verify=trusting, trust_env=False).json()["tiles"]
+        address, token = printed.split()[1].split("?token=")
+        assert address.startswith("https://127.0.0.1:")
+        with httpx2.Client(base_url=address, verify=trusting, trust_env=False) as client:
+            assert client.get("api/health").status_code == 401
+            client.get("", params={"token": token})
+            assert client.get("api/health").json()["tiles"]
 
 
 def test_on_a_network_the_command_prints_a_link_with_a_token_and_its_qr_code(example):

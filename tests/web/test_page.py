@@ -32,6 +32,7 @@ from tests.web.support import (
     MARKUP,
     ODD_ID,
     ROWS,
+    TOKEN,
     encoded,
     pixels_of,
     running,
@@ -252,7 +253,7 @@ def test_a_patch_opens_whole_and_is_a_query(open_page, site):
 
 
 def test_imported_features_without_images_can_still_be_browsed(open_page, imported):
-    with running(create_app(imported)) as site:
+    with running(create_app(imported, token=TOKEN)) as site:
         page = open_page(site)
         expect(page.get_by_text("holds imported features")).to_be_visible()
         page.goto(view(site, "unlinked"))
@@ -265,10 +266,10 @@ def test_imported_features_without_images_can_still_be_browsed(open_page, import
 
 def test_an_empty_collection_fills_behind_a_token(open_page, own_example, tmp_path):
     own_example.command("remove", *(row[0] for row in ROWS))
-    with running(own_example.app(token="sixteen-or-more-letters")) as site:
-        page = open_page(site)
+    with running(own_example.app()) as site:
+        page = open_page(site, unlocked=False)
         expect(page.get_by_text("carries the token")).to_be_visible()
-        page.goto(f"{site}/?token=sixteen-or-more-letters")
+        page.goto(f"{site}/?token={TOKEN}")
         expect(page.get_by_text("This collection is empty")).to_be_visible()
         pixels = tissue_texture(700, 700, seed=60)
         own_example.embed(write_svs(tmp_path / "new.svs", pixels))

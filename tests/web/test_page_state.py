@@ -25,7 +25,7 @@ from tests.web.driving import (
     rectangle,
     view,
 )
-from tests.web.support import Example, encoded, pixels_of, running, tile_of
+from tests.web.support import TOKEN, Example, encoded, pixels_of, running, tile_of
 
 LOADED = ".picture:not(.loading) img"
 
@@ -89,7 +89,7 @@ def test_the_list_keeps_its_place_and_follows_the_collection(open_page, example,
     names = [f"slide-{at:02}" for at in range(50)]
     atlas = Example(tmp_path, example.repository)
     store(atlas, names)
-    with running(create_app(atlas.atlas)) as site:
+    with running(create_app(atlas.atlas, token=TOKEN)) as site:
         page = open_page(f"{site}/#slides")
         page.get_by_label("Find slides").fill("slide")
         expect(page).to_have_url(re.compile("find=slide"))
@@ -282,6 +282,6 @@ def test_on_a_phone_a_small_box_moves_and_the_viewer_turns_sideways(open_page, s
 
 
 def test_the_locked_page_can_be_read_on_a_phone(open_page, example):
-    with running(example.app(token="sixteen-or-more-letters")) as site:
-        page = open_page(site, phone=True)
+    with running(example.app()) as site:
+        page = open_page(site, phone=True, unlocked=False)
         assert page.evaluate("innerWidth") == pytest.approx(390)

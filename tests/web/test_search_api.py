@@ -14,6 +14,7 @@ from pathembed.web.transfers import LIMITS
 from tests.support.slides import tissue_texture, write_svs
 from tests.support.triton import running_triton, triton_process
 from tests.web.support import (
+    BEARER,
     ODD_ID,
     ROWS,
     encoded,
@@ -179,7 +180,9 @@ def test_twenty_clients_at_once_each_get_their_own_answer(example):
     wanted = [(at % 7, 448 + 224 * (at % 3), 448) for at in range(20)]
 
     def ask(tile):
-        with httpx2.Client(base_url=address, timeout=120, trust_env=False) as client:
+        with httpx2.Client(
+            base_url=address, headers=BEARER, timeout=120, trust_env=False
+        ) as client:
             hit = search(client, tile_of(*tile))[0]
             picture = client.get("/api/picture", params={"slide": hit["slide_id"], "size": 64})
             return *place(hit), picture.status_code

@@ -12,7 +12,7 @@ from pathembed.store.collection import Collection
 from pathembed.web.app import create_app
 from tests.support.collections import make_collection, random_bags
 from tests.support.slides import tissue_texture, write_svs
-from tests.web.support import ODD_ID, ROWS, files, tile_of
+from tests.web.support import BEARER, ODD_ID, ROWS, TOKEN, files, tile_of
 
 
 def get(client, route, **query):
@@ -100,7 +100,9 @@ def test_a_collection_made_anew_with_another_encoder_is_not_searched(own_example
 
 
 def test_imported_features_are_searched_by_slide(imported):
-    with TestClient(create_app(imported), "http://localhost") as client:
+    with TestClient(
+        create_app(imported, token=TOKEN), "http://localhost", headers=BEARER
+    ) as client:
         assert not get(client, "collection")["takes_images"]
         assert get(client, "picture", slide="0", size=160).shape == (120, 160, 3)
         assert get(client, "tiles", slide="bare")["coords"] is None

@@ -6,7 +6,6 @@ import logging
 import os
 import re
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -14,7 +13,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from pathembed.errors import Message, ModelError, UsageError
+from pathembed.errors import Message, ModelError, UsageError, would_replace
 from pathembed.export.repository.description import ModelDescription
 from pathembed.export.repository.parity import encode_check_tiles
 from pathembed.export.repository.triton_config import triton_config
@@ -27,6 +26,7 @@ DESCRIPTION_FILE = "description.json"
 CONFIG_FILE = "config.pbtxt"
 CHECKSUMS_FILE = "checksums.json"
 ONNX_FILE = Path("1", "model.onnx")
+_WAITING = ".new"
 _BLOCK_BYTES = 1 << 20
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,199}")
 
@@ -108,7 +108,25 @@ def check_name(name: str) -> None:
 
 def is_entry(path: Path) -> bool:
     """Whether the folder has a description and weights."""
+    with suppress(OSError):
+        _take_place(path)
     return (path / DESCRIPTION_FILE).is_file() and (path / ONNX_FILE).is_file()
+
+
+def _take_place(path: Path) -> None:
+    """Finish a `publish` that has moved the old entry away, whether it was killed or still runs."""
+    if not files.exists(path):
+        with suppress(FileNotFoundError):
+            _waiting_for(path).rename(path)
+
+
+def _waiting_for(path: Path) -> Path:
+    return path.parent / f".{path.name}{_WAITING}"
+
+
+def _awaited(repository: Path) -> list[Path]:
+    """The entries for which a finished successor waits."""
+    return [repository / path.stem[1:] for path in repository.glob(f".*{_WAITING}")]
 
 
 def open_entry(path: Path) -> Entry:
@@ -124,7 +142,7 @@ def open_entry(path: Path) -> Entry:
 def list_entries(repository: Path) -> list[Entry]:
     """The entries that have weights, by name. An unreadable one is left out with a warning."""
     entries = []
-    for path in filter(is_entry, sorted(repository.glob("[!.]*"))):
+    for path in filter(is_entry, sorted({*repository.glob("[!.]*"), *_awaited(repository)})):
         try:
             entries.append(open_entry(path))
         except ModelError as error:
@@ -139,29 +157,44 @@ def unused_name(repository: Path, name: str, fingerprint: str) -> str:
     return f"{name}-{fingerprint[:8]}" if taken else name
 
 
+def require_free(path: Path, fingerprint: str | None) -> None:
+    """Refuse to put a model in the place of another one."""
+    if is_entry(path):
+        stored = (path / DESCRIPTION_FILE).read_bytes()
+        with suppress(ModelError):
+            if ModelDescription.from_json(stored, origin=str(path)).fingerprint == fingerprint:
+                return
+        raise would_replace(path, "another model", Message("{name}"))
+
+
 @contextmanager
 def staging(repository: Path) -> Iterator[Path]:
     """Lock the repository, and yield the path at which to write an ONNX file for `publish`."""
     repository.mkdir(parents=True, exist_ok=True)
     with FileLock(repository / ".publish.lock"):
+        for path in _awaited(repository):
+            _take_place(path)
+            shutil.rmtree(_waiting_for(path), ignore_errors=True)
         for abandoned in repository.glob(f".*{files.PARTIAL_SUFFIX}"):
             shutil.rmtree(abandoned, ignore_errors=True)
-        with tempfile.TemporaryDirectory(files.PARTIAL_SUFFIX, ".", repository) as folder:
-            onnx_path = Path(folder, "new", ONNX_FILE)
+        with files.partial_for(repository / "staged") as folder:
+            onnx_path = folder / "new" / ONNX_FILE
             onnx_path.parent.mkdir(parents=True)
             yield onnx_path
 
 
-def publish(staged_onnx: Path, description: ModelDescription) -> Entry:
-    """Make a staged graph an entry, whole or not at all, in place of any entry of that name."""
+def publish(staged_onnx: Path, description: ModelDescription, *, overwrite: bool = False) -> Entry:
+    """Make a staged graph an entry, whole or not at all. Only `overwrite` replaces another."""
     check_name(description.name)
     staged = staged_onnx.parents[1]
     repository = staged.parents[1]
     target = repository / description.name
-    if target.exists() and not (target / DESCRIPTION_FILE).is_file():
+    if (is_taken := files.exists(target)) and not (target / DESCRIPTION_FILE).is_file():
         raise ModelError(
             Message("{} exists and pathembed did not write it. Choose another {name}.", target)
         )
+    if not overwrite:
+        require_free(target, description.fingerprint)
     (staged / DESCRIPTION_FILE).write_text(description.to_json(indent=2) + "\n")
     record_checksums(staged)
     is_int8 = description.precision == "int8"
@@ -169,17 +202,22 @@ def publish(staged_onnx: Path, description: ModelDescription) -> Entry:
     (staged / CONFIG_FILE).write_text(triton_config(description, check=check))
     for path in (*staged.rglob("*"), staged):
         files.sync(path)
-    if target.exists():
+    # No folder can be renamed over another. So the new one first gets a name that readers know.
+    staged.rename(_waiting_for(target))
+    files.sync(repository)
+    if is_taken:
         target.rename(staged.with_name("old"))
-    staged.rename(target)
+    _take_place(target)
     files.sync(repository)
     return Entry(target, description)
 
 
-def copy_entry(entry: Entry, repository: Path, name: str | None = None) -> Entry:
+def copy_entry(
+    entry: Entry, repository: Path, name: str | None = None, *, overwrite: bool = False
+) -> Entry:
     """Copy an entry, unless the repository has that model already. No other model is replaced.
 
-    With `name`, it is copied in any case, in place of any entry of that name.
+    With `name`, it is copied in any case, and `overwrite` lets it replace another of that name.
     """
     fingerprint = entry.description.fingerprint
     with staging(repository) as onnx_path:
@@ -187,9 +225,8 @@ def copy_entry(entry: Entry, repository: Path, name: str | None = None) -> Entry
             if name is None and present.description.fingerprint == fingerprint:
                 return present
         entry.verify()
-        lowered = shutil.ignore_patterns(lowered_file("*") + "*")
-        shutil.copytree(
-            entry.onnx_path.parent, onnx_path.parent, ignore=lowered, dirs_exist_ok=True
-        )
+        for path in files.files_in(entry.onnx_path.parent):
+            if path.is_file() and not path.match(lowered_file("*") + "*"):
+                shutil.copyfile(path, onnx_path.with_name(path.name))
         name = name or unused_name(repository, entry.description.name, fingerprint)
-        return publish(onnx_path, replace(entry.description, name=name))
+        return publish(onnx_path, replace(entry.description, name=name), overwrite=overwrite)

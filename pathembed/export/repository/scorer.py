@@ -1,27 +1,29 @@
-"""Write, read and run a slide classifier's folder, which Triton can also serve."""
+"""Write, read and run a slide classifier's folder, which Triton can also serve.
+
+It names no patient. `mil train` puts it inside the study's folder, whose other files do.
+"""
 
 import hashlib
 import json
-import logging
+import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from pathembed.errors import Message, ModelError, UsageError, refuse_newer_format
+from pathembed.errors import Message, ModelError, UsageError, refuse_newer_format, would_replace
 from pathembed.export.repository.description import known_fields
 from pathembed.export.repository.entry import CONFIG_FILE, ONNX_FILE
 from pathembed.export.repository.triton_config import parameter_lines
 from pathembed.support.arrays import Vectors
-from pathembed.support.files import finish_replacing, replacing_together
-
-log = logging.getLogger(__name__)
-
+from pathembed.support.files import exists, finish_replacing, write_json
 
 FORMAT_VERSION = 5
 SCORER_FILE = "scorer.json"
+MODEL_FOLDER, STUDY_FILE = "model", "study.json"
 FEATURES = "features"
 PROBABILITIES = "probabilities"
 OUTPUTS = {"classify": PROBABILITIES, "regress": "value", "survival": "risk"}
@@ -48,7 +50,7 @@ class ScorerDescription:
     feature_mean: list[float]
     feature_variance: float
     seen: list[str]
-    """Digests of the ids, cases and contents of the slides that it trained or validated on."""
+    """Digests of the features that it trained or validated on, and before format 5 of the ids."""
     task: str = "classify"
     event: str | None = None
     by: str = "slide"
@@ -68,11 +70,15 @@ class ScorerEntry:
     description: ScorerDescription
     format_version: int
     """The version in which the folder was written."""
+    study: Path
+    """The folder of the study's tables, if the model is still in it, or else the model's own."""
+    seen_ids: Sequence[str] = ()
+    """The study's digests of the slides, patients and hospitals that the model learnt from."""
 
     @property
     def name(self) -> str:
         """The name under which Triton serves it."""
-        return self.path.resolve().name
+        return self.study.resolve().name
 
     @property
     def onnx_path(self) -> Path:
@@ -80,15 +86,33 @@ class ScorerEntry:
 
 
 def is_scorer(path: Path) -> bool:
-    finish_replacing(path)
-    return (path / SCORER_FILE).is_file()
+    return exists(_model_in(path) / SCORER_FILE)
 
 
-def open_scorer_entry(path: Path) -> ScorerEntry:
-    """Read a scorer's description, and check that the graph beside it is its own."""
-    if not is_scorer(path) or not (path / ONNX_FILE).is_file():
+def _model_in(folder: Path) -> Path:
+    """The model's folder, given that or its study's."""
+    finish_replacing(folder.parent if folder.name == MODEL_FOLDER else folder)
+    finish_replacing(folder)
+    return folder / MODEL_FOLDER if exists(folder / STUDY_FILE) else folder
+
+
+def _study_record(folder: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((folder / STUDY_FILE).read_bytes()))
+    except FileNotFoundError:
+        return {}
+    except (ValueError, TypeError) as error:
         raise ModelError(
-            f"{path} is not a slide classifier: it needs {SCORER_FILE} and {ONNX_FILE}. "
+            f"{folder / STUDY_FILE} is damaged ({error!r}). Copy or train the model again."
+        ) from error
+
+
+def open_scorer_entry(folder: Path) -> ScorerEntry:
+    """Read a scorer's description, and check that the graph beside it is its own."""
+    path = _model_in(folder)
+    if not exists(path / SCORER_FILE) or not exists(path / ONNX_FILE):
+        raise ModelError(
+            f"{folder} is not a slide classifier: it needs {SCORER_FILE} and {ONNX_FILE}. "
             "Give the folder that `pathembed mil train` wrote."
         )
     try:
@@ -103,22 +127,39 @@ def open_scorer_entry(path: Path) -> ScorerEntry:
         raise ModelError(
             f"{path / ONNX_FILE} is damaged, or another model's. Copy or train the model again."
         )
-    return ScorerEntry(path, description, stored["format_version"])
+    around = path.resolve().parent
+    record = _study_record(around) if path.resolve().name == MODEL_FOLDER else {}
+    if record.get("fingerprint") != description.fingerprint:
+        return ScorerEntry(path, description, stored["format_version"], path)
+    return ScorerEntry(path, description, stored["format_version"], around, record["seen"])
 
 
-def prepare_scorer_folder(path: Path, reports: Sequence[str]) -> None:
-    """Make the folder before the work that fills it. Only a scorer may be replaced."""
-    targets = [path / CONFIG_FILE, path / ONNX_FILE, *(path / name for name in reports)]
-    if is_scorer(path):
-        log.warning("The model in %s will be replaced when training ends.", path)
-    elif taken := [target for target in targets if target.exists()]:
-        raise UsageError(Message("{} would be overwritten. Choose another {out}.", taken[0]))
-    with replacing_together(path):
-        pass  # A folder that cannot be written to fails here, and not after training.
+def require_replaceable(out: Path, reports: Sequence[str], inputs: str, *, overwrite: bool) -> None:
+    """Refuse to write a study over other files. One with the same `inputs` may be repeated."""
+    if is_scorer(out):
+        if not overwrite and _study_record(out).get("inputs") != inputs:
+            raise would_replace(out, "another study's model", Message("{out}"))
+    elif not overwrite:
+        for name in (MODEL_FOLDER, STUDY_FILE, *reports):
+            if exists(out / name):
+                raise would_replace(out, name, Message("{out}"))
+
+
+def write_study_record(folder: Path, fingerprint: str, inputs: str, seen: Sequence[str]) -> None:
+    write_json(folder / STUDY_FILE, {"fingerprint": fingerprint, "inputs": inputs, "seen": seen})
+
+
+def delete_earlier_model(out: Path) -> None:
+    """Before format 5 a model lay among its study's files, where a new one does not replace it."""
+    if exists(out / SCORER_FILE):
+        with suppress(FileNotFoundError):
+            shutil.rmtree(out / ONNX_FILE.parent)
+        for name in (CONFIG_FILE, SCORER_FILE):
+            (out / name).unlink(missing_ok=True)
 
 
 def write_scorer(path: Path, graph: bytes, description: ScorerDescription) -> None:
-    """Write a scorer into a new, empty folder."""
+    """Write a scorer into a new folder."""
     stored = {"format_version": FORMAT_VERSION, **asdict(description)}
     (path / ONNX_FILE).parent.mkdir(parents=True)
     (path / ONNX_FILE).write_bytes(graph)

@@ -41,7 +41,9 @@ class Level:
         """
         whole = max(1, round(max(base_width, base_height) / max(width, height)))
         fits = abs(base_width / whole - width) <= 1 and abs(base_height / whole - height) <= 1
-        if stated > 1.1 and not (fits and abs(stated / whole - 1) < 0.03):
+        # A stated scale may have only one or two digits, which no exact halving gives way to.
+        slack = 0.25 if whole.bit_count() == 1 else 0.03
+        if stated > 1.1 and not (fits and abs(stated / whole - 1) < slack):
             down = round(stated) if abs(stated / round(stated) - 1) < _ROUNDING else stated
             return cls(width, height, down, down)
         if fits:

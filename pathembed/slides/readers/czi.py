@@ -27,21 +27,28 @@ def open_czi(path: Path) -> Reader:
         stack.callback(file.close)
         if file.pixel_types[0] not in _BITS:
             raise not_colour_error(path, len(file.pixel_types))
-        header, planes = _header(file), range(*file.total_bounding_box["Z"])
+        downs, planes = _downsamples_and_planes(file)
+        header = _header(file, downs)
         chosen = sharpest([_CziPlane(file, header, z) for z in planes])
         stack.pop_all()
         return chosen
 
 
-def _header(file: Any) -> SlideHeader:
-    downs = {1}
+def _downsamples_and_planes(file: Any) -> tuple[set[int], list[int]]:
+    downs, planes = {1}, set()
 
     def note_level(_: int, block: Any) -> bool:
         downs.add(round(block.logicalRect.w / block.physicalSize.w))
+        planes.add(block.coordinate.to_dict().get("Z", 0))
         return True
 
     file.enumerate_subblocks(note_level)
-    _, _, width, height = file.total_bounding_rectangle_no_pyramid
+    return downs, sorted(planes)
+
+
+def _header(file: Any, downs: set[int]) -> SlideHeader:
+    # With the pyramid's margin, as OpenSlide has it, so that stored positions hold.
+    _, _, width, height = file.total_bounding_rectangle
     # Slivers at a region's edge are rounded so much that they seem to be of other levels.
     step = min(downs - {1}, default=2)
     downs &= {step**number for number in range(16)}
@@ -57,7 +64,7 @@ def _header(file: Any) -> SlideHeader:
 class _CziPlane:
     def __init__(self, file: Any, header: SlideHeader, z: int) -> None:
         self._file, self.header, self._plane = file, header, {"Z": z}
-        self._left, self._top, width, height = file.total_bounding_rectangle_no_pyramid
+        self._left, self._top, width, height = file.total_bounding_rectangle
         self._bits = _BITS[file.pixel_types[0]]
         if self._bits > 8:
             zoom = min(1, _SAMPLED_PX / max(width, height))

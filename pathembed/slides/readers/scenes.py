@@ -17,6 +17,7 @@ from pathembed.support.arrays import Pixels, evenly
 _SIDE_PICTURE = re.compile(r"\b(label|macro|overview|preview|thumbnail)\b", re.IGNORECASE)
 # An image that is coarser than the largest by more than this is an overview, and not a region.
 _COARSEST_REGION = 2.1
+_OVERVIEW_MPP = 4
 # Regions start at multiples of this, so that their stored tiles and levels line up with ours.
 _ALIGNMENT_PX = 1024
 _SMALLEST_LEVEL_PX = 512
@@ -55,6 +56,8 @@ class Image:
     width: int
     height: int
     mpp: float | None
+    storage: object = None
+    """Its channels, type of sample and the like, in which the regions of one scan agree."""
 
 
 def regions_among(images: Sequence[Image]) -> list[int]:
@@ -62,21 +65,34 @@ def regions_among(images: Sequence[Image]) -> list[int]:
 
     A label, an overview or a pyramid level that is listed as an image of its own is none.
     """
+    words = [set(_SIDE_PICTURE.findall(each.name.replace("_", " ").lower())) for each in images]
+    # A word that all images have comes from the file's name.
+    in_all = set.intersection(*words) if words else set()
+    is_side = [
+        own != in_all or (image.mpp or 0) > _OVERVIEW_MPP
+        for image, own in zip(images, words, strict=True)
+    ]
     by_size = sorted(range(len(images)), key=lambda at: -images[at].width * images[at].height)
-    kept = by_size[:1]
-    for at in by_size[1:]:
-        image, mpp = images[at], images[kept[0]].mpp
-        is_fine = 0 < (image.mpp or 0) <= _COARSEST_REGION * mpp if mpp else not image.mpp
+    candidates = [at for at in by_size if not is_side[at]] or by_size[:1]
+    kept = candidates[:1]
+    for at in candidates[1:]:
+        image, first = images[at], images[kept[0]]
+        is_fine = (
+            0 < (image.mpp or 0) <= _COARSEST_REGION * first.mpp if first.mpp else not image.mpp
+        )
         is_copy = any(_is_reduced(images[other], image) for other in kept)
-        if is_fine and not is_copy and not _SIDE_PICTURE.search(image.name.replace("_", " ")):
+        if is_fine and not is_copy and image.storage == first.storage:
             kept.append(at)
     return kept
 
 
 def _is_reduced(large: Image, small: Image) -> bool:
+    """Some writers give every level the same scale, so that counts only at an odd factor."""
     down = large.width / small.width
     is_same_scale = large.mpp and small.mpp and math.isclose(large.mpp, small.mpp, rel_tol=0.1)
-    return down > 1.9 and abs(large.height / down - small.height) < 2 and not is_same_scale
+    is_halved = abs(large.width / 2 ** round(math.log2(down)) - small.width) <= 1
+    has_same_shape = abs(large.height / down - small.height) < 2
+    return down > 1.9 and has_same_shape and (is_halved or not is_same_scale)
 
 
 def side_by_side(regions: Sequence[Reader]) -> Reader:

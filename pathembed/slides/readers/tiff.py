@@ -131,7 +131,10 @@ def _ome_layouts(path: Path, tiff: TiffFile) -> list[list[Layout]]:
     for at in own:
         frame, mpp_xy = tiff.series[at].keyframe, scenes[at].mpp_xy
         mpp = mpp_xy[0] if mpp_xy else None
-        images.append(Image(scenes[at].name, frame.imagewidth, frame.imagelength, mpp))
+        series = tiff.series[at]
+        channels = dict(zip(series.axes, series.shape, strict=True)).get("C", 1)
+        storage = channels * frame.samplesperpixel, frame.dtype, frame.is_tiled
+        images.append(Image(scenes[at].name, frame.imagewidth, frame.imagelength, mpp, storage))
     return [
         [_ome_layout(tiff, scenes[at], tiff.series[at], z) for z in _focal_planes(tiff.series[at])]
         for at in (own[place] for place in regions_among(images))

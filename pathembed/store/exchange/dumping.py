@@ -1,18 +1,27 @@
 """Writing a collection's features for TRIDENT, CLAM or STAMP."""
 
+import io
 import json
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import BinaryIO
 
 import h5py
 import numpy as np
 
-from pathembed.errors import CollectionError, Failure, FeatureFileError, UsageError
+from pathembed.errors import (
+    CollectionError,
+    Failure,
+    FeatureFileError,
+    TableError,
+    UsageError,
+    would_replace,
+)
 from pathembed.store.collection import Collection
 from pathembed.store.exchange.formats import check_format, name_for_stamp, name_from_stamp
 from pathembed.store.exchange.reading import (
@@ -25,14 +34,16 @@ from pathembed.store.recipe import ImportSettings, Origin, Recipe, coords_in_um
 from pathembed.store.records import StoredSlide, Tiles, Transfer
 from pathembed.support.dependencies import needed_for
 from pathembed.support.file_names import file_stem
-from pathembed.support.files import as_path, replacing
+from pathembed.support.files import as_path, exists, replacing
 from pathembed.support.progress import progress_bar
 from pathembed.support.text import warn_about
+from pathembed.tables.reading import read_own_table
 from pathembed.tables.writing import write_csv
 
 log = logging.getLogger(__name__)
 
 _STAMP_DEFAULT_UM = 256.0
+_TABLE = "metadata.csv"
 
 
 @dataclass(frozen=True)
@@ -46,44 +57,50 @@ class _OutgoingBag:
     has_coords: bool
 
 
+_Write = Callable[[BinaryIO, _OutgoingBag], None]
+
+
 def dump_features(
     collection: Path | str,
     folder: Path | str,
     *,
     format: str = "trident",
     slide_ids: str | Sequence[str] | None = None,
+    overwrite: bool = False,
     progress: bool = False,
 ) -> Transfer:
-    """Write a file for each slide, and `metadata.csv` with the column names that the tool reads."""
+    """Write a file for each slide, and `metadata.csv` with the column names that the tool reads.
+
+    Files that are there already, with other contents, are replaced only with `overwrite`.
+    """
     started = time.monotonic()
     check_format(format)
     source, folder = Collection(collection), as_path(folder)
     if folder.resolve() == source.features_folder.resolve():
         raise UsageError(f"{folder} holds the collection's own files. Choose another folder.")
     slides = source.slides(slide_ids)
+    if not overwrite:
+        _require_nothing_replaced(source, slides, folder, format)
     written, failed, unplaced = [], [], []
     for slide in progress_bar(slides, desc="Writing", unit="slide", shown=progress):
-        stem = file_stem(slide.slide_id)
-        writers = {folder / pattern.format(stem): write for pattern, write in _FILES[format]}
+        writers = _writers(slide, folder, format)
         try:
-            tiles = source.read(slide)
-            in_unit = bool(slide.mpp) if format == "stamp" else not coords_in_um(slide)
-            has_coords = tiles.coords is not None and in_unit
-            bag = _OutgoingBag(source, slide, tiles, _origin(source.recipe, slide), has_coords)
+            bag = _bag_of(source, slide, format)
             for path, write in writers.items():
-                write(path, bag)
+                with replacing(path) as partial, partial.open("w+b") as file:
+                    write(file, bag)
         except (CollectionError, FeatureFileError) as error:
             failed.append(Failure(next(iter(writers)), error.message))
             continue
         written.append(slide)
-        if not has_coords and format != "clam-pt":
+        if not bag.has_coords and format != "clam-pt":
             unplaced.append(slide.slide_id)
     coords = "made-up coordinates, which STAMP needs" if format == "stamp" else "no coordinates"
     warn_about(f"slides lack coordinates or a scale, so are written with {coords}", unplaced)
     name = name_for_stamp(source.recipe.encoder, source.recipe.dim)
     if format == "stamp" and name != source.recipe.encoder:
         log.warning("For STAMP, these features of %s are named %s.", source.recipe.encoder, name)
-    _write_table(folder / "metadata.csv", written, format)
+    write_csv(folder / _TABLE, *_table(written, format))
     return Transfer(
         embedded=len(written),
         skipped=0,
@@ -91,6 +108,47 @@ def dump_features(
         tiles=sum(slide.tiles for slide in written),
         seconds=time.monotonic() - started,
         runtime=format,
+    )
+
+
+def _writers(slide: StoredSlide, folder: Path, format: str) -> dict[Path, _Write]:
+    stem = file_stem(slide.slide_id)
+    return {folder / pattern.format(stem): write for pattern, write in _FILES[format]}
+
+
+def _bag_of(source: Collection, slide: StoredSlide, format: str) -> _OutgoingBag:
+    tiles = source.read(slide)
+    in_unit = bool(slide.mpp) if format == "stamp" else not coords_in_um(slide)
+    has_coords = tiles.coords is not None and in_unit
+    return _OutgoingBag(source, slide, tiles, _origin(source.recipe, slide), has_coords)
+
+
+def _require_nothing_replaced(
+    source: Collection, slides: Sequence[StoredSlide], folder: Path, format: str
+) -> None:
+    """A dump may be repeated or finished, and its table may gain rows and columns."""
+    if exists(table := folder / _TABLE) and not _is_within(table, *_table(slides, format)):
+        raise would_replace(table, "another table", "folder")
+    for slide in slides:
+        for path, write in _writers(slide, folder, format).items():
+            with suppress(CollectionError, FeatureFileError):  # It fails again, and is reported.
+                if exists(path):
+                    write(content := io.BytesIO(), _bag_of(source, slide, format))
+                    if content.getbuffer() != path.read_bytes():
+                        raise would_replace(path, "other features", "folder")
+
+
+def _is_within(path: Path, header: list[str], rows: list[list[str]]) -> bool:
+    """Whether the new rows keep all that the table in a file says."""
+    try:
+        stored = read_own_table(path)
+    except TableError:
+        return False
+    by_slide = {row[1]: dict(zip(header, row, strict=True)) for row in rows}
+    return all(
+        not cell or by_slide.get(row.get(header[1], ""), {}).get(name) == cell
+        for row in stored
+        for name, cell in row.items()
     )
 
 
@@ -107,19 +165,13 @@ def _origin(recipe: Recipe, slide: StoredSlide) -> Origin:
     )
 
 
-@contextmanager
-def _hdf5(path: Path) -> Iterator[h5py.File]:
-    with replacing(path) as partial, partial.open("w+b") as raw, h5py.File(raw, "w") as file:
-        yield file
-
-
 def _without_unknown(**attributes: object) -> dict[str, object]:
     return {name: value for name, value in attributes.items() if value}
 
 
-def _write_trident(path: Path, bag: _OutgoingBag) -> None:
+def _write_trident(raw: BinaryIO, bag: _OutgoingBag) -> None:
     slide, tiles, origin = bag.slide, bag.tiles, bag.origin
-    with _hdf5(path) as file:
+    with h5py.File(raw, "w") as file:
         file["features"] = tiles.features
         encoder = name_from_stamp(origin.encoder) if origin.tool == "stamp" else origin.encoder
         file["features"].attrs.update(name=slide.slide_id, encoder=encoder)
@@ -159,28 +211,27 @@ def _add_record(file: h5py.File, bag: _OutgoingBag) -> None:
     file.attrs[DUMP_RECORD] = json.dumps(record)
 
 
-def _write_clam_h5(path: Path, bag: _OutgoingBag) -> None:
-    with _hdf5(path) as file:
+def _write_clam_h5(raw: BinaryIO, bag: _OutgoingBag) -> None:
+    with h5py.File(raw, "w") as file:
         file["features"] = bag.tiles.features
         if bag.has_coords:
             file["coords"] = np.asarray(bag.tiles.coords, np.int32)
 
 
-def _write_clam_pt(path: Path, bag: _OutgoingBag) -> None:
+def _write_clam_pt(raw: BinaryIO, bag: _OutgoingBag) -> None:
     with needed_for("Writing a .pt file (the format clam-h5 has none)"):
         import torch
 
-    with replacing(path) as partial, partial.open("wb") as file:
-        torch.save(torch.from_numpy(bag.tiles.features), file)
+    torch.save(torch.from_numpy(bag.tiles.features), raw)
 
 
-def _write_stamp(path: Path, bag: _OutgoingBag) -> None:
+def _write_stamp(raw: BinaryIO, bag: _OutgoingBag) -> None:
     tiles, origin = bag.tiles, bag.origin
     if np.abs(tiles.features).max(initial=0) > np.finfo(np.float16).max:
         raise FeatureFileError("Its values are too large for STAMP's float16. Use another format.")
     if len(np.unique(tiles.size_px)) > 1:
         raise FeatureFileError("It has several fields of view, and STAMP one. Use trident.")
-    with _hdf5(path) as file:
+    with h5py.File(raw, "w") as file:
         file["feats"] = tiles.features.astype(np.float16)
         # STAMP reads no bag that lacks coordinates or a tile size.
         tile_um = origin.tile_um or _STAMP_DEFAULT_UM
@@ -200,23 +251,24 @@ def _write_stamp(path: Path, bag: _OutgoingBag) -> None:
             file.attrs[MADE_UP_COORDS] = True
 
 
-def _write_table(path: Path, slides: Sequence[StoredSlide], format: str) -> None:
+def _table(slides: Sequence[StoredSlide], format: str) -> tuple[list[str], list[list[str]]]:
     columns = sorted({name for slide in slides for name in slide.metadata})
     keys, suffix = ["case_id", "slide_id"], ""
     if format == "stamp":
         keys, suffix = ["PATIENT", "FILENAME"], ".h5"
         # Of a patient's rows, STAMP keeps only the last unbroken run.
         slides = sorted(slides, key=lambda slide: slide.case_id)
-    rows = (
-        [slide.case_id, file_stem(slide.slide_id) + suffix, *map(slide.metadata.get, columns)]
+    rows = [
+        [slide.case_id, file_stem(slide.slide_id) + suffix]
+        + [slide.metadata.get(name, "") for name in columns]
         for slide in slides
-    )
-    write_csv(path, [*keys, *columns], rows)
+    ]
+    return [*keys, *columns], rows
 
 
 _CLAM_H5 = ("h5_files/{}.h5", _write_clam_h5)
 _CLAM_PT = ("pt_files/{}.pt", _write_clam_pt)
-_FILES: dict[str, list[tuple[str, Callable[[Path, _OutgoingBag], None]]]] = {
+_FILES: dict[str, list[tuple[str, _Write]]] = {
     "trident": [("{}.h5", _write_trident)],
     "clam": [_CLAM_H5, _CLAM_PT],
     "clam-h5": [_CLAM_H5],

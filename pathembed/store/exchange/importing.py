@@ -43,7 +43,7 @@ from pathembed.store.metadata import store_metadata
 from pathembed.store.recipe import UNNAMED, ImportSettings, Origin, Recipe, coords_in_um
 from pathembed.store.records import SlideInfo, StoredSlide, Tiles, Transfer
 from pathembed.store.relinking import relink
-from pathembed.store.writer import stored_recipe, writing
+from pathembed.store.writer import Metadata, stored_recipe, writing
 from pathembed.support.file_names import file_stem, strip_slide_extension
 from pathembed.support.files import absolute, as_path, explained, is_dead_link
 from pathembed.support.progress import progress_bar
@@ -90,7 +90,7 @@ def import_features(
         raise UsageError(f"{folder} is a collection. `pathembed merge` takes it with its metadata.")
     paths = _find_bags(absolute(folder), format)
     if recipe := _own_recipe(list(paths.values()), collection, as_foreign=bool(format or encoder)):
-        with _importing(collection, recipe, paths, overwrite=overwrite) as destination:
+        with _importing(collection, recipe, paths, {}, overwrite=overwrite) as destination:
             for name in progress_bar(paths, desc="Importing", unit="file", shown=progress):
                 _import_own_file(destination, name, paths[name])
             # Only now are the ids known, as a file may hold many patches.
@@ -104,7 +104,9 @@ def import_features(
         links = _find_slides(as_path(slides), list(paths)) if slides else {}
         rows = _join_table(metadata, key, paths, collection)
         kind = _choose_kind(list(paths.values()), collection, format, encoder)
-        with _importing(collection, kind.recipe, paths, overwrite=overwrite) as destination:
+        with _importing(
+            collection, kind.recipe, paths, dict(rows), overwrite=overwrite
+        ) as destination:
             had_slides = bool(destination.known)
             for name in progress_bar(paths, desc="Importing", unit="slide", shown=progress):
                 file = _ForeignFile(name, paths[name], links.get(name), slide_mpp)
@@ -120,13 +122,13 @@ def import_features(
 
 @contextmanager
 def _importing(
-    collection: Path, recipe: Recipe, paths: Mapping[str, Path], *, overwrite: bool
+    collection: Path, recipe: Recipe, paths: Mapping[str, Path], rows: Metadata, *, overwrite: bool
 ) -> Iterator[Destination]:
     """Hold the collection for writing, and at the end note in it which of the files failed."""
     with writing(collection, "import", recipe) as writer:
         yield (destination := Destination(writer, overwrite=overwrite))
         ids = {str(path): name for name, path in paths.items()}
-        failed = as_failed_inputs(destination.failed, ids)
+        failed = as_failed_inputs(destination.failed, ids, rows)
         with writer.collection.catalogue(write=True) as catalogue:
             note_failures(catalogue, failed, paths.keys() - {each.slide_id for each in failed})
 

@@ -142,6 +142,7 @@ def _copy_collection(
             repeated.append(slide)
     for file in progress_bar(by_file, desc="Merging", unit="file", shown=progress):
         _copy_file(destination, source, file, by_file[file])
+    _copy_pictures(source, destination.collection, repeated, replacing_ours=False)
     _complete_metadata(destination.collection, repeated)
     _copy_notes(destination, source, slides)
 
@@ -166,7 +167,7 @@ def _copy_notes(destination: Destination, source: Collection, slides: Sequence[S
 def _copy_file(
     destination: Destination, source: Collection, file: StoredFile, slides: list[StoredSlide]
 ) -> None:
-    path, target = source.features_folder / file.name, destination.collection
+    path = source.features_folder / file.name
     try:
         damaged = {slide.slide_id for slide in damaged_slides(source, file, slides)}
         slides = [slide for slide in slides if slide.slide_id not in damaged]
@@ -183,12 +184,6 @@ def _copy_file(
     except (UnusableFileError, OSError) as error:
         destination.failed.append(Failure(path, explained(error)))
         return
-    for slide in slides if slides[0].kind != "patch" else ():
-        paths = (side.paths_beside_features(slide.slide_id) for side in (source, target))
-        for original, copy in zip(*paths, strict=True):
-            if exists(original):
-                with replacing(copy) as partial:
-                    shutil.copyfile(original, partial)
     metadata = {slide.slide_id: slide.metadata for slide in slides}
     destination.add(
         provenance,
@@ -196,6 +191,19 @@ def _copy_file(
         tiles,
         metadata,
     )
+    _copy_pictures(source, destination.collection, slides, replacing_ours=True)
+
+
+def _copy_pictures(
+    source: Collection, target: Collection, slides: Sequence[StoredSlide], *, replacing_ours: bool
+) -> None:
+    """These follow their slides, so that a kill leaves none that `remove` knows nothing of."""
+    for slide in slides:
+        paths = (side.paths_beside_features(slide.slide_id) for side in (source, target))
+        for original, copy in zip(*paths, strict=True) if slide.kind != "patch" else ():
+            if exists(original) and (replacing_ours or not exists(copy)):
+                with replacing(copy) as partial:
+                    shutil.copyfile(original, partial)
 
 
 def _complete_metadata(target: Collection, repeated: Sequence[StoredSlide]) -> None:

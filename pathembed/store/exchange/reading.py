@@ -36,6 +36,7 @@ from pathembed.support.text import some_names
 
 MADE_UP_COORDS, MADE_UP_SIZE = "placeholder_coords", "placeholder_tile_size"
 """Attributes of a STAMP dump. They mark values that were made up because STAMP needs them."""
+_LARGEST_VALUE = 1e12
 DUMP_RECORD = "pathembed"
 """The attribute of a TRIDENT dump that lets it be imported as pathembed's own features."""
 _SLIDEFLOW_PLACES, _TIATOOLBOX_PLACES = ".index.npz", ".position.npy"
@@ -217,6 +218,13 @@ def _checked_features(values: NDArray[Any]) -> Vectors:
         raise FeatureFileError(
             f"{len(bad)} of its {len(features)} rows hold NaN or infinity, first row {bad[0]}. "
             "Extract its features again."
+        )
+    largest = max(features.max(initial=0), -features.min(initial=0))
+    # Squares of such values, and their sums, leave the range of float32.
+    if largest and not 1 / _LARGEST_VALUE < largest < _LARGEST_VALUE:
+        raise FeatureFileError(
+            f"Its largest value is {largest:.2g}, and must lie between {1 / _LARGEST_VALUE:g} and "
+            f"{_LARGEST_VALUE:g}. Extract its features again."
         )
     return features
 

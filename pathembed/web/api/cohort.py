@@ -42,7 +42,7 @@ def list_quality(
 ) -> list[SlideQuality]:
     """The list that `pathembed qc --json` prints, from what `embed` and `qc` have measured."""
     listed = (row for row in atlas.quality() if row.flags or not flagged)
-    return [replace(row, reason=row.reason and for_client(row.reason)) for row in listed]
+    return [replace(row, reason=row.reason and for_client(row.reason, atlas)) for row in listed]
 
 
 @router.get("/map")

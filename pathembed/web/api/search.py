@@ -163,13 +163,15 @@ def search(
     with gathered_warnings() as warnings:
         results = atlas.search(**form.settings(atlas, request))
     if warnings:
-        sent = [for_client(warning)[:_WARNING_LENGTH] for warning in warnings[:_WARNINGS_SENT]]
+        sent = [
+            for_client(warning, atlas)[:_WARNING_LENGTH] for warning in warnings[:_WARNINGS_SENT]
+        ]
         response.headers["Pathembed-Warnings"] = json.dumps(sent)
-    return _for_client(results)
+    return _for_client(results, atlas)
 
 
-def _for_client(results: Results) -> list[dict[str, Any]]:
-    return replace(results, caveat=results.caveat and for_client(results.caveat)).to_json()
+def _for_client(results: Results, atlas: ServedAtlas) -> list[dict[str, Any]]:
+    return replace(results, caveat=results.caveat and for_client(results.caveat, atlas)).to_json()
 
 
 def _queries(form: QueryForm, atlas: ServedAtlas) -> list[QueryImage]:
@@ -214,8 +216,10 @@ class Answer(BaseModel):
 def consult(atlas: TheAtlas, form: Annotated[ConsultForm, File()], request: Request) -> Any:
     """What `pathembed consult --json` prints, with what was searched."""
     found = atlas.consult(**form.settings(atlas, request))
-    notes, warnings = (list(map(for_client, texts)) for texts in (found.notes, found.warnings))
-    caveat = found.hits.caveat and for_client(found.hits.caveat)
+    notes, warnings = (
+        [for_client(text, atlas) for text in texts] for texts in (found.notes, found.warnings)
+    )
+    caveat = found.hits.caveat and for_client(found.hits.caveat, atlas)
     found = replace(found, notes=notes, warnings=warnings, hits=replace(found.hits, caveat=caveat))
     if form.format != "json":
         return _download(found, *_FILES[form.format])

@@ -105,7 +105,7 @@ def picture(
     try:
         return Jpeg(encode_jpeg(atlas.open_slides.read(slide, parse_box(region, "region"), size)))
     except SlideError as error:
-        raise HTTPException(404, for_client(error)) from error
+        raise HTTPException(404, for_client(error, atlas)) from error
 
 
 def described(slide: StoredSlide) -> Slide:
