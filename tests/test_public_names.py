@@ -110,10 +110,8 @@ def test_a_classifier_is_trained_scored_and_served_from_python(home):
     pathembed.dump_features("~/cohort", "~/dumped")
     pathembed.import_features("~/dumped", "~/imported")
     with pathembed.ui("~/imported", model="~/model", port=0, same_encoder=True) as page:
-        with httpx2.Client(
-            headers={"Authorization": f"Bearer {page.token}"}, trust_env=False
-        ) as client:
-            (served,) = client.get(urljoin(page.url, "api/scores?slide=s00")).json()
+        url, bearer = urljoin(page.url, "api/scores?slide=s00"), f"Bearer {page.token}"
+        (served,) = httpx2.get(url, headers={"Authorization": bearer}, trust_env=False).json()
     assert served["probabilities"] == scores[0].probabilities
     with pytest.raises(httpx2.ConnectError):
         httpx2.get(page.url, trust_env=False)

@@ -7,6 +7,7 @@ from click.testing import CliRunner
 from scipy.stats import wilcoxon
 from sklearn.metrics import roc_auc_score
 
+import pathembed
 from pathembed.atlas import Atlas
 from pathembed.cli.main import main
 from pathembed.errors import CollectionError, TableError, UsageError
@@ -14,7 +15,7 @@ from pathembed.retrieval.differentials import read_differentials
 from pathembed.retrieval.evaluation import evaluate
 from pathembed.retrieval.evaluation_results import compare
 from pathembed.slides.geometry import Box
-from tests.support.collections import make_collection
+from tests.support.collections import make_collection, random_bags
 
 
 @pytest.fixture(scope="module")
@@ -112,3 +113,17 @@ def test_encoders_are_compared_on_the_same_images(tmp_path, small, few, metadata
     fewer = make_collection(tmp_path / "fewer", dict(list(few.items())[1:]), metadata)
     with pytest.raises(CollectionError, match=r"cannot be compared.*s00"):
         compare([first, evaluate(fewer.folder, by="tile")])
+
+
+def test_a_large_collection_is_judged_by_a_sample_of_every_case(tmp_path, monkeypatch):
+    bags = random_bags({f"s{at:02}": 100 if at else 3 for at in range(30)})
+    for at, bag in enumerate(bags.values()):
+        bag[:, at % 2] += 1.5
+    rows = {name: {"diagnosis": "AB"[at % 2]} for at, name in enumerate(bags)}
+    folder = make_collection(tmp_path, bags, rows).folder
+    whole = pathembed.evaluate(folder, by="tile").overall
+    monkeypatch.setattr("pathembed.retrieval.held_out._MOST_TILES", 1500)
+    monkeypatch.setattr("pathembed.retrieval.held_out._MOST_PAIRS", 1500 * 600)
+    sampled = pathembed.evaluate(folder, by="tile").overall
+    assert sampled.cases == 30 and sampled.queries == pytest.approx(600, rel=0.1)
+    assert sampled.mean_auc == pytest.approx(whole.mean_auc, abs=0.015)

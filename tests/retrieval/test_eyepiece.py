@@ -67,3 +67,12 @@ def test_a_large_photo_is_one_whatever_its_file_is_called(tmp_path, name):
     Image.fromarray(np.tile(TILE[:100], (1, 8, 1))).save(tmp_path / name, "JPEG")
     with slide_of(QueryImage(tmp_path / name), Tiling(), None) as slide:
         assert slide is None
+
+
+def test_a_crosshair_is_no_bar_and_a_light_panel_is_no_picture():
+    crossed = TILE.copy()
+    crossed[100], crossed[:, 100] = 0, 0
+    assert cut_image(QueryImage(crossed), ())[1][0].shape == TILE.shape
+    screen = np.pad(TILE, ((100, 3 * len(TILE)), (0, 0), (0, 0)))
+    screen[-2 * len(TILE) :] = 215
+    assert np.array_equal(cut_image(QueryImage(screen), ())[1][0], TILE)

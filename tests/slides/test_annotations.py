@@ -311,7 +311,7 @@ def test_the_innermost_of_nested_regions_wins(tmp_path, full_slide, middle):
 @pytest.mark.parametrize(
     ("properties", "label"),
     [
-        ({"type": "Tumor", "name": "Region 1"}, "Tumor"),
+        ({"type": "roi", "name": "Tumor"}, "Tumor"),
         ({"type": 0}, "0"),
         ({"type": "annotation", "label": "Tumor"}, "Tumor"),
         ({"classification": {"name": "Tumor\u00a0 bed\u200b"}}, "Tumor bed"),
@@ -323,3 +323,35 @@ def test_the_class_is_read_where_each_tool_keeps_it(tmp_path, full_slide, proper
     features = [feature("", square(0, 0, 2)) | {"properties": properties}]
     found = labels_of(full_slide, tmp_path / "a.json", [*features, feature("B", square(4, 4, 1))])
     assert found == dict.fromkeys(block(0, 0, 2) if label else (), label) | {(896, 896): "B"}
+
+
+def test_a_region_that_only_overlaps_an_ignored_one_is_cut_by_it(tmp_path, full_slide):
+    drawn = [("Tissue", 0, 6), ("Ignore*", 0, 4), ("Tumor", 2, 3)]
+    features = [feature(name, square(at, at, tiles)) for name, at, tiles in drawn]
+    found = labels_of(full_slide, tmp_path / "a.json", features)
+    assert {at for at in found if found[at] == "Tumor"} == block(2, 2, 3) - block(0, 0, 4)
+
+
+SCRIBBLE = {
+    "type": "Polygon",
+    "coordinates": np.random.default_rng(0).random((1, 2000, 2)).tolist(),
+}
+
+
+@pytest.mark.parametrize(
+    ("geometry", "classification", "cause"),
+    [
+        (SCRIBBLE, "Tumor", "more crossings than the limit of 9,000"),
+        (None, "{'name': [" + "0," * 2**19 + "]}", "limit of 524,288"),
+        (None, "Tumor" * 1000, "name of a class is over the limit"),
+    ],
+    ids=["crossings", "property", "name"],
+)
+def test_what_would_exhaust_the_machine_is_refused(
+    tmp_path, full_slide, geometry, classification, cause
+):
+    drawn = feature("", square(0, 0, 2)) | {"properties": {"classification": classification}}
+    with pytest.raises(SlideError, match=cause):
+        labels_of(
+            full_slide, tmp_path / "a.json", [drawn | {"geometry": geometry or drawn["geometry"]}]
+        )

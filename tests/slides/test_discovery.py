@@ -114,3 +114,14 @@ def test_slides_that_differ_only_between_the_samples_are_two(
     assert (earlier := files.sampled_digest(a.parts)) == files.sampled_digest(b.parts)
     assert digest_of(a) == digest_of(copy) and not files.is_same_digest(digest_of(a), digest_of(b))
     assert files.is_same_digest(earlier, digest_of(a))
+
+
+def test_large_raw_tissue_is_not_taken_for_compressed(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_MOST_HASHED_WHOLE", 0)
+    pixels = np.cumsum(np.random.default_rng(0).integers(-9, 10, 1 << 23)).astype(np.uint8)
+    pixels.tofile(path := tmp_path / "raw")
+    before, pixels[100_000] = files.thorough_digest([path]), ~pixels[100_000]
+    pixels.tofile(path)
+    assert (after := files.thorough_digest([path])) != before
+    assert files.comparable_digests([before, after]) == [before, after]
+    assert len(set(files.comparable_digests([before, before[:32]]))) == 1

@@ -7,6 +7,7 @@ import tifffile
 import zarr
 from pylibCZIrw import czi
 
+from pathembed.slides.readers.base import Level
 from pathembed.slides.slide import open_slide
 from tests.slides.common import corners, difference, planned, tiles_of
 from tests.support.slide_formats import write_czi, write_dicom, write_scn_regions, write_tiff
@@ -143,3 +144,16 @@ def test_a_czi_from_the_librarys_own_writer_has_its_pixels_and_places(tmp_path):
         file.write_metadata(scale_x=5e-7, scale_y=5e-7)
     with open_slide(path) as slide:
         assert [place_of(slide, it) for it in (LARGE, SMALL)] == [((0, 230), 0), ((1600, 0), 0)]
+
+
+def test_a_mask_or_a_copy_is_no_region_whatever_the_file_is_called(tmp_path):
+    header = {"PhysicalSizeX": 0.5, "PhysicalSizeY": 0.5}
+    images = [LARGE, SMALL, LARGE[..., 0], reduced(LARGE, 2)]
+    with tifffile.TiffWriter(path := tmp_path / "a.ome.tif", ome=True) as tiff:
+        for at, pixels in enumerate(images):
+            tiff.write(pixels, tile=(256, 256), metadata=header | {"Name": f"macro_07.czi #{at}"})
+    assert len(planned(path, min_tissue=0.5)) == 24 + 12
+
+
+def test_a_level_of_exactly_a_quarter_outweighs_a_rounded_scale():
+    assert Level.under(2220, 2968, 555, 742, stated=0.0019 / 0.0005).down_x == 4

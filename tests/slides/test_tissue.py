@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from pathembed.errors import SlideError
+from pathembed.slides.tissue import detect
 from pathembed.store.recipe import Recipe
 from tests.slides.common import planned
 from tests.support.collections import recipe_for
@@ -190,3 +191,11 @@ def test_fluorescence_is_named(dark, taken, dyes):
     glow[LEFT] = (dark[..., :1] < 130) * np.array(dyes) * 220
     with pytest.raises(SlideError, match="not a brightfield"):
         taken(glow)
+
+
+@pytest.mark.parametrize("glass", [(232, 226, 236), (225, 232, 242), (235, 210, 170)])
+def test_glass_of_any_pale_colour_is_glass_under_noise(glass):
+    noise = np.random.default_rng(0).normal(0, 0 if glass[2] < 200 else 1.5, (300, 300, 3))
+    pixels = (glass + noise).round().astype(np.uint8)
+    pixels[100:200, 100:200] = tissue_texture(100, 100, seed=1)
+    assert detect(pixels, 8).tissue.sum() == pytest.approx(100 * 100, rel=0.1)

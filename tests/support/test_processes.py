@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 import time
 from contextlib import closing
 from functools import partial
@@ -32,3 +34,12 @@ def test_after_ctrl_c_a_call_gets_its_own_answer(monkeypatch):
             patched.setattr("multiprocessing.connection.Connection.poll", interrupt)
             worker.call(partial(str, "first"))
         assert worker.call(partial(str, "second")) == "second"
+
+
+def test_no_command_leaves_threads_to_spin():
+    script = (
+        "import os, pathembed.cli.main, numpy, threadpoolctl;"
+        "print(os.environ['OMP_WAIT_POLICY'], threadpoolctl.threadpool_info()[0]['num_threads'])"
+    )
+    plain = {name: it for name, it in os.environ.items() if not name.startswith(("OMP", "OPENB"))}
+    assert subprocess.check_output([sys.executable, "-c", script], env=plain) == b"passive 1\n"

@@ -131,3 +131,14 @@ def test_slides_that_are_listed_under_their_patient_get_both_rows(joined, tmp_pa
             (slide[:11], stage) for slide, stage in zip(slides, "abcd", strict=True)
         ]
     assert Collection(tmp_path / "c").slides()[3].metadata["patient_stage"] == "pN1"
+
+
+def test_numbered_cases_are_not_taken_for_the_slides_with_their_numbers(joined):
+    slides = ["1", "2", "3", "4"]
+    joined("slide_id,case_id,stage\n1,1,x\n2,1,x\n3,2,x\n4,2,x", slides)
+    assert [row[1] for row in joined("case_id,stage\n1,A\n2,B\n3,C", slides)] == list("AABB")
+
+
+def test_a_patients_row_need_not_stand_above_its_slides(joined):
+    text = "patient,stage\np1_a.tif,x\np2_a.tif,y\np1.zip,pN0\np2.zip,pN1"
+    assert joined(text, ["p1_a", "p2_a"]) == [("p1", "x"), ("p2", "y")]

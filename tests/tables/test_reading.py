@@ -1,6 +1,7 @@
 import csv
 import gzip
 import io
+import tracemalloc
 import zipfile
 
 import openpyxl
@@ -133,8 +134,8 @@ def test_a_packed_table_is_read_as_it_is_unpacked(tmp_path, name):
     path.write_bytes(gzip.compress(text))
     if name.endswith("zip"):
         with zipfile.ZipFile(path, "w") as archive:
-            for member in ("README.md", "data/", "data/t.csv", "__MACOSX/data/._t.csv"):
-                archive.writestr(member, text * member.startswith("data/t"))
+            for member in ("README.md", "data/", "./data/t.csv", "__MACOSX/data/._t.csv"):
+                archive.writestr(member, text * member.endswith("/t.csv"))
     assert read_table(path, needs=["slide_id"]).rows == CLEAN
     path.write_bytes(path.read_bytes()[:-30])
     with pytest.raises(TableError, match="cannot be unpacked"):
@@ -147,6 +148,9 @@ def test_a_packed_table_is_read_as_it_is_unpacked(tmp_path, name):
         ("slide_id,Receptors,,Age", ",ER,PR,", "er pr age"),
         ("slide_id,Receptors,,Age", "slide_id,ER,PR,years", "er pr age"),
         ("slide_id,Primary,,Node", ",ER,PR,ER", "primary_er pr node_er"),
+        ("slide_id,Receptors,Receptors,Age", ",ER,PR,", "er pr age"),
+        ("Patient,,Receptors,", "slide_id,Age,ER,PR", "age er pr"),
+        (",Receptors,,Diagnosis", "slide_id,ER,PR,", "er pr diagnosis"),
         (",Primary,,Node", "slide_id,ER,PR,ER", "primary_er pr node_er"),
     ],
 )
@@ -164,3 +168,28 @@ def test_a_workbooks_merged_header_names_each_column(tmp_path):
     book.save(tmp_path / "t.xlsx")
     found = read_table(tmp_path / "t.xlsx", needs=["slide_id"])
     assert found.rows == [{"slide_id": "s1", "er": "pos", "pr": "neg"}]
+
+
+def test_a_row_with_an_id_is_no_part_of_the_header(tmp_path):
+    found = read_table(table(tmp_path, "block,slide_id,dx,\n,s0,LUAD,recut\n"), needs=["slide_id"])
+    assert found.rows == [{"block": "", "slide_id": "s0", "dx": "LUAD"}]
+
+
+@pytest.mark.parametrize(
+    ("columns", "rows", "cause"),
+    [
+        (20_000, 200, "5,000 columns"),
+        (4_999, 50_000, "10,000,000 cells"),
+        (1, 2_100_000, "2,000,000 rows"),
+        (200_000, 1, "in a row"),
+    ],
+)
+def test_a_table_past_a_limit_is_refused_before_it_is_built(tmp_path, columns, rows, cause):
+    path = table(tmp_path, "slide_id," + ",".join(map("g{}".format, range(columns))) + "\ns" * rows)
+    tracemalloc.start()
+    try:
+        with pytest.raises(TableError, match=cause):
+            read_table(path, needs=["slide_id"])
+        assert tracemalloc.get_traced_memory()[1] < 400e6
+    finally:
+        tracemalloc.stop()

@@ -7,6 +7,7 @@ import pytest
 import torch
 from click.testing import CliRunner
 
+import pathembed
 from pathembed.cli.main import main
 from pathembed.errors import RecipeError, UsageError
 from pathembed.store.collection import Collection
@@ -228,3 +229,13 @@ def test_positions_in_a_second_file_come_with_their_bag(tmp_path, tool):
     assert (done.embedded, done.failed) == (1, [])
     tiles = Collection(tmp_path / "c").read("a.1")
     assert np.array_equal(tiles.features, bag) and np.array_equal(tiles.coords, places)
+
+
+@pytest.mark.parametrize("scale", [1e25, 1e-25])
+def test_vectors_whose_squares_leave_float32_are_refused(tmp_path, scale):
+    (tmp_path / "bags").mkdir()
+    for name, factor in (("good", 1), ("odd", scale)):
+        with h5py.File(tmp_path / f"bags/{name}.h5", "w") as file:
+            file["features"] = np.random.default_rng(0).normal(size=(5, 8)) * factor
+    found = pathembed.import_features(tmp_path / "bags", tmp_path / "atlas", index=False)
+    assert found.embedded == 1 and "must lie between" in found.failed[0].reason
