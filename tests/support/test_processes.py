@@ -39,7 +39,7 @@ def test_after_ctrl_c_a_call_gets_its_own_answer(monkeypatch):
 def test_no_command_leaves_threads_to_spin():
     script = (
         "import os, pathembed.cli.main, numpy, threadpoolctl;"
-        "print(os.environ['OMP_WAIT_POLICY'], threadpoolctl.threadpool_info()[0]['num_threads'])"
+        "print(os.environ['GOMP_SPINCOUNT'], threadpoolctl.threadpool_info()[0]['num_threads'])"
     )
     plain = {name: it for name, it in os.environ.items() if not name.startswith(("OMP", "OPENB"))}
-    assert subprocess.check_output([sys.executable, "-c", script], env=plain) == b"passive 1\n"
+    assert subprocess.check_output([sys.executable, "-c", script], env=plain) == b"5000 1\n"
