@@ -17,8 +17,9 @@ from pathembed.export.encoder import ensure_exported
 from pathembed.export.repository.entry import default_repository
 from pathembed.export.repository.parity import row_cosines
 from pathembed.serving.local import open_local
-from pathembed.slides.images import load_image, resize
+from pathembed.slides.images import load_image
 from pathembed.slides.planning import plan_slide
+from pathembed.slides.resampling import resize
 from pathembed.slides.slide import open_slide
 from pathembed.slides.tiling import Tiling
 from pathembed.support.arrays import unit_rows

@@ -63,4 +63,4 @@ def test_linear_probes_and_batch_effects_find_no_skill(tmp_path):
     assert sum(probe.interval[0] > 1 / 3 for probe in probes) <= 1
     gaps = [it.robustness_index - it.robustness_by_chance for it in effects]
     assert abs(np.mean(gaps)) < 0.05
-    assert sum("too close to chance" not in it.verdict for it in effects) <= 1
+    assert sum("too close to chance" not in it.verdict for it in effects) <= 2

@@ -37,7 +37,7 @@ from pathembed.serving.devices import EXACT, Setup
 from pathembed.serving.local import FEWEST_TILES_TO_CHOOSE, candidate_groups, make_loader
 from pathembed.serving.tuning import Loader
 from pathembed.slides.discovery import Source
-from pathembed.slides.images import resize
+from pathembed.slides.resampling import resize
 from pathembed.slides.tiling import TilePlan
 from pathembed.store.layout import Layout
 from pathembed.store.records import SlideInfo

@@ -74,7 +74,8 @@ def export(as_json: bool, **settings: Any) -> None:
         f"{model.input_px} px in, {model.dim} values out; pooling: {model.pooling}; "
         f"licence: {printable(model.licence)}"
     )
-    click.echo(f"Lowest cosine to {reference}: {model.min_cosine:.5f}")
+    if model.min_cosine is not None:
+        click.echo(f"Lowest cosine to {reference}: {model.min_cosine:.5f}")
 
 
 @click.command(short_help="List the built-in and the exported encoders.")

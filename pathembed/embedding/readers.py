@@ -26,9 +26,10 @@ import numpy as np
 from pathembed.embedding.jobs import Job, PatchJob, Planned, PlannedSlide, SlideJob, settings_of
 from pathembed.errors import OUT_OF_MEMORY, Failure, Message, SlideError, is_out_of_memory
 from pathembed.slides.focus import Focus, focus_as_read
-from pathembed.slides.images import load_image, resize
+from pathembed.slides.images import load_image
 from pathembed.slides.planning import SlidePlan, plan_slide
 from pathembed.slides.reading import read_tiles
+from pathembed.slides.resampling import resize
 from pathembed.slides.slide import Slide, open_slide
 from pathembed.slides.tiling import TilePlan
 from pathembed.store.collection import Collection

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pathembed.slides.geometry import Box
-from pathembed.slides.images import resize
+from pathembed.slides.resampling import resize
 from pathembed.support.arrays import Pixels
 
 _THICKEST_LINE = 0.01

@@ -22,9 +22,10 @@ from pathembed.slides.colour import over_white
 from pathembed.slides.discovery import source_at
 from pathembed.slides.failures import PATCH_SIDE_PX, decoding
 from pathembed.slides.geometry import Box
-from pathembed.slides.images import as_rgb, load_image, resize
+from pathembed.slides.images import as_rgb, load_image
 from pathembed.slides.planning import plan_slide
 from pathembed.slides.reading import read_tiles
+from pathembed.slides.resampling import resize
 from pathembed.slides.slide import Slide, open_slide
 from pathembed.slides.tiling import TilePlan, Tiling
 from pathembed.store.pixels import read_box, shrunk

@@ -25,7 +25,7 @@ from pathembed.retrieval.queries import (
 )
 from pathembed.serving.encoder import Encoder
 from pathembed.slides.geometry import Box
-from pathembed.slides.images import resize
+from pathembed.slides.resampling import resize
 from pathembed.slides.tiling import Tiling
 from pathembed.store.cache import Cache
 from pathembed.store.collection import Collection

@@ -12,7 +12,7 @@ import numpy as np
 from pathembed.errors import Message, PathembedError, SlideError
 from pathembed.retrieval.query_encoding import QueryEncoder, is_blank
 from pathembed.slides.geometry import Box
-from pathembed.slides.images import resize
+from pathembed.slides.resampling import resize
 from pathembed.store.cache import Arrays
 from pathembed.store.pixels import read_boxes
 from pathembed.store.snapshot import Snapshot

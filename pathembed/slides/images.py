@@ -9,7 +9,6 @@ from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 
-import cv2
 import imagecodecs
 import numpy as np
 import simplejpeg
@@ -111,16 +110,6 @@ def open_image(source: Path | bytes) -> Iterator[Image.Image]:
             if image.width * image.height > IMAGE_PIXELS:
                 raise SlideError(too_large)
             yield image
-
-
-def resize(pixels: Pixels, width: int, height: int) -> Pixels:
-    """Area-average down, or interpolate bilinearly up, each axis on its own."""
-    smaller = min(width, pixels.shape[1]), min(height, pixels.shape[0])
-    if smaller != (pixels.shape[1], pixels.shape[0]):
-        pixels = np.asarray(cv2.resize(pixels, smaller, interpolation=cv2.INTER_AREA))
-    if smaller != (width, height):
-        pixels = np.asarray(cv2.resize(pixels, (width, height), interpolation=cv2.INTER_LINEAR))
-    return pixels
 
 
 def encode_jpeg(pixels: Pixels) -> bytes:

@@ -8,7 +8,8 @@ import shapely
 from numpy.typing import NDArray
 
 from pathembed.slides.geometry import Box
-from pathembed.slides.images import encode_jpeg, resize
+from pathembed.slides.images import encode_jpeg
+from pathembed.slides.resampling import resize
 from pathembed.slides.slide import Slide
 from pathembed.slides.tiling import TilePlan
 from pathembed.slides.tissue import Detection

@@ -8,7 +8,6 @@ import cv2
 import numpy as np
 
 from pathembed.slides.geometry import Box
-from pathembed.slides.images import resize
 from pathembed.slides.readers.base import Level
 from pathembed.support.arrays import Pixels
 
@@ -97,3 +96,13 @@ def _area_average(pixels: Pixels, width: int, height: int) -> Pixels:
 def _widened(start: float, stop: float, margin: int, extent: int) -> tuple[int, int]:
     first, last = math.floor(start), math.ceil(stop)
     return max(first - margin, min(first, 0)), min(last + margin, max(last, extent))
+
+
+def resize(pixels: Pixels, width: int, height: int) -> Pixels:
+    """Area-average down, or interpolate bilinearly up, each axis on its own."""
+    smaller = min(width, pixels.shape[1]), min(height, pixels.shape[0])
+    if smaller != (pixels.shape[1], pixels.shape[0]):
+        pixels = np.asarray(cv2.resize(pixels, smaller, interpolation=cv2.INTER_AREA))
+    if smaller != (width, height):
+        pixels = np.asarray(cv2.resize(pixels, (width, height), interpolation=cv2.INTER_LINEAR))
+    return pixels

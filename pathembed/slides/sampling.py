@@ -8,9 +8,10 @@ import numpy as np
 
 from pathembed.errors import Message, SlideError
 from pathembed.slides.discovery import Source
-from pathembed.slides.images import load_image, resize
+from pathembed.slides.images import load_image
 from pathembed.slides.planning import plan_slide
 from pathembed.slides.reading import read_tiles
+from pathembed.slides.resampling import resize
 from pathembed.slides.slide import open_slide
 from pathembed.slides.tiling import Tiling
 from pathembed.support.arrays import Pixels

@@ -171,9 +171,10 @@ class _OwnStain:
         least[np.isin(hues, _RED)] = _PUREST_STAIN
         # A small focus of DAB is rare too, and may be all that matters on the slide.
         is_rare = (shares < _RARE_SHARE) & ~np.isin(hues, _BROWN)
-        found = vivid & is_rare.take(np.asarray(hue, np.uint8)) & (self._detail <= _SMOOTH)
-        found |= np.greater(saturation, cv2.LUT(hue, least)) & np.greater(light, 60)
-        return self._enlarged(self._thick(found))
+        rare = vivid & is_rare.take(np.asarray(hue, np.uint8))
+        pure = np.greater(saturation, cv2.LUT(hue, least)) & np.greater(light, 60)
+        # A stroke's edge is not smooth, so it is added again.
+        return self._enlarged(self._thick(rare & (self._detail <= _SMOOTH) | pure) & (rare | pure))
 
     def _thick(self, found: Mask) -> Mask:
         return _grown(_opened(found, _THINNEST_GRAIN_UM / self._mpp), 5) if found.any() else found

@@ -7,7 +7,8 @@ from pathembed.errors import SlideError
 from pathembed.slides.discovery import is_as_embedded, source_at
 from pathembed.slides.failures import decoding
 from pathembed.slides.geometry import Box
-from pathembed.slides.images import load_image, resize
+from pathembed.slides.images import load_image
+from pathembed.slides.resampling import resize
 from pathembed.slides.slide import Slide, open_slide
 from pathembed.store.records import StoredSlide
 from pathembed.support.arrays import Pixels

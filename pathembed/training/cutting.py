@@ -23,10 +23,11 @@ import simplejpeg
 from pathembed.errors import Message, SlideError, TableError
 from pathembed.slides.annotations import find_annotations
 from pathembed.slides.discovery import Source
-from pathembed.slides.images import load_image, open_image, resize
+from pathembed.slides.images import load_image, open_image
 from pathembed.slides.inputs import Inputs
 from pathembed.slides.planning import plan_slide
 from pathembed.slides.reading import read_tiles, split_blocks
+from pathembed.slides.resampling import resize
 from pathembed.slides.slide import open_slide
 from pathembed.slides.tiling import Tiling
 from pathembed.support.arrays import Pixels

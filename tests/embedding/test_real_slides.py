@@ -16,9 +16,9 @@ from pathembed.export.catalogue import built_in_named
 from pathembed.export.encoder import ensure_exported
 from pathembed.export.repository.entry import default_repository
 from pathembed.slides.focus import focus_as_read
-from pathembed.slides.images import resize
 from pathembed.slides.planning import plan_slide
 from pathembed.slides.reading import read_tiles
+from pathembed.slides.resampling import resize
 from pathembed.slides.slide import open_slide
 from pathembed.slides.tiling import Tiling
 from pathembed.store.collection import Collection

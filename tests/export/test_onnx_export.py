@@ -131,7 +131,7 @@ def write_graph(
 
 def export(path, **options):
     source = resolve(str(path)).with_overrides(Overrides.parse(**options))
-    return export_onnx(ExportJob(source, path.parent / "models"))
+    return export_onnx(ExportJob(source, path.parent / "models", if_taken="replace"))
 
 
 def encode(entry):

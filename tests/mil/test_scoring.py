@@ -59,7 +59,7 @@ def test_another_recipe_and_a_newer_or_damaged_model_are_refused(trained, tmp_pa
         pass
     with pytest.raises(RecipeError, match="trained on another recipe"):
         score_slides(tmp_path / "c", trained.model)
-    model = shutil.copytree(trained.model, tmp_path / "model")
+    model = shutil.copytree(trained.shareable, tmp_path / "model")
     (model / "1" / "model.onnx").write_bytes(b"cut")
     with pytest.raises(ModelError, match="damaged"):
         Scorer(model)
@@ -133,7 +133,7 @@ def test_large_bags_go_in_bf16_only_where_that_agrees(tmp_path, monkeypatch):
         cohort = make_collection(tmp_path / f"c{offset}", bags, labels)
         model = train_mil(
             cohort.folder, label="grade", out=tmp_path / f"m{offset}", folds=2, epochs=1
-        ).model
+        ).shareable
         stored = json.loads((model / "scorer.json").read_text())
         (model / "scorer.json").write_text(json.dumps(stored | {"threshold": 0.9}))
         bag = random_bags({"large": 5000}, 64)["large"] + offset

@@ -54,7 +54,7 @@ def test_the_test_part_shapes_nothing_and_streaming_changes_nothing(cohort, tmp_
     train_mil(cohort.folder, label="grade", splits=splits, out=tmp_path / "a", epochs=2)
     monkeypatch.setattr(bags, "CACHE_BYTES", 0)
     train_mil(other.folder, label="grade", splits=splits, out=tmp_path / "b", epochs=2)
-    assert (tmp_path / "a/scorer.json").read_text() == (tmp_path / "b/scorer.json").read_text()
+    assert len({(tmp_path / it / "model/scorer.json").read_text() for it in "ab"}) == 1
 
 
 def test_splits_that_leak_a_case_are_refused_unless_allowed(cohort, tmp_path):
@@ -105,7 +105,7 @@ def test_it_stops_early_unless_the_papers_schedule_is_asked_for(cohort, tmp_path
 
     def fold(schedule):
         settings = {"epochs": 20, "schedule": schedule, "learning_rate": 1e-9}
-        options = {"label": "grade", "splits": splits, "out": tmp_path / "m", **settings}
+        options = {"label": "grade", "splits": splits, "out": tmp_path / schedule, **settings}
         return train_mil(cohort.folder, **options).folds[0]
 
     early, paper = fold("early"), fold("paper")

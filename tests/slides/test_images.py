@@ -6,7 +6,8 @@ import pytest
 from PIL import Image
 
 from pathembed.errors import SlideError
-from pathembed.slides.images import encode_jpeg, load_image, resize
+from pathembed.slides.images import encode_jpeg, load_image
+from pathembed.slides.resampling import resize
 from tests.slides.common import difference
 from tests.support.photos import heic
 from tests.support.slides import tissue_texture

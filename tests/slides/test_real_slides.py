@@ -8,8 +8,9 @@ import tifffile
 from pathembed.errors import ScaleError, SlideError
 from pathembed.slides.annotations import read_annotations
 from pathembed.slides.discovery import discover
-from pathembed.slides.images import load_image, resize
+from pathembed.slides.images import load_image
 from pathembed.slides.planning import plan_slide
+from pathembed.slides.resampling import resize
 from pathembed.slides.slide import open_slide
 from pathembed.slides.tiling import Tiling
 from tests.slides.common import corners, difference, openslide_tiles, planned, tiles_of

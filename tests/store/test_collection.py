@@ -34,7 +34,7 @@ def test_a_feature_file_is_plain_hdf5_in_tridents_layout(tmp_path):
         assert file["coords"][11].tolist() == [224, 224]
         assert file["coords"].attrs["patch_size_level0"] == 224
         assert file["coords"].attrs["target_magnification"] == 20
-        assert file.attrs["format_version"] == 3
+        assert file.attrs["format_version"] == 4
 
 
 def test_odd_ids_stay_apart_and_inside_the_folder(tmp_path):

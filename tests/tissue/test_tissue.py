@@ -74,12 +74,12 @@ def test_the_polygons_of_another_collection_stay(taught, tmp_path):
     assert {it.stem for it in (tmp_path / "qupath").iterdir()} == {*TUMOUR_ROWS, "new"}
 
 
-def test_doubtful_labels_are_warned_of(tmp_path, caplog):
+def test_doubtful_labels_are_warned_of_and_a_copy_validates_nothing(tmp_path, caplog):
     slides = {"a": bags()["s01"], "again": bags()["s01"], "b": bags()["benign"]}
     make_collection(tmp_path / "atlas", slides, {it: {"label": it[0]} for it in slides})
-    pathembed.train_tissue(tmp_path / "atlas", out=tmp_path / "model")
+    result = pathembed.train_tissue(tmp_path / "atlas", out=tmp_path / "model")
     assert "3 slides give their label to all their tiles" in caplog.text
-    assert "validation is too high: a = again" in caplog.text
+    assert [it.recall for it in result.classes] == [None, None]
 
 
 def test_a_search_keeps_to_a_class(taught):

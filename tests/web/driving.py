@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from pathembed.slides.images import load_image, resize
+from pathembed.slides.images import load_image
+from pathembed.slides.resampling import resize
 from tests.web.support import encoded
 
 HITS = "#results a.card"

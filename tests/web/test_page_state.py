@@ -172,8 +172,9 @@ def test_a_consult_shows_its_tiles_and_its_doubts(open_page, site):
 def test_filters_leave_the_suggestion_alone_and_end_with_their_case(open_page, example, tmp_path):
     rows = ["path,diagnosis,case_id,sex"]
     for at in range(12):
-        tint, diagnosis, sex = (((1, 1, 1), "Wart", "F"), ((0.6, 0.9, 1), "Cyst", "M"))[at % 2]
-        pixels = (tissue_texture(224, 224, seed=at) * tint).astype(np.uint8)
+        dark, diagnosis, sex = ((np.s_[:112], "Wart", "F"), (np.s_[112:], "Cyst", "M"))[at % 2]
+        pixels = tissue_texture(224, 224, seed=at).copy()
+        pixels[dark] = pixels[dark] // 3 + 40
         (path := tmp_path / f"{at}.png").write_bytes(encoded(pixels))
         rows.append(f"{path},{diagnosis},case-{at},{sex}")
     (tmp_path / "table.csv").write_text("\n".join(rows))
