@@ -178,7 +178,7 @@ def _labelled_tiles(snapshot: Snapshot) -> Examples:
         stale += [slide.slide_id] if len(boxes) < len(drawn) else []
         if slide.tiles and (boxes or any(label for _, label in own)):
             labels = _labels(snapshot.reader.footprints(slide.file, slide.rows), boxes)
-            for name in set(labels) - {TISSUE, UNCLASSIFIED}:
+            for name in set(labels):
                 if as_label(name):
                     examples[as_label(name)].append(first + np.flatnonzero(labels == name))
     warn_about("slides have boxes that were drawn on an earlier scan, and are left out", stale)
@@ -187,6 +187,8 @@ def _labelled_tiles(snapshot: Snapshot) -> Examples:
 
 def _labels(tiles: Footprints, boxes: list[DrawnBox]) -> NDArray[np.object_]:
     labels = np.array(tiles.labels, object)
+    # In an annotation these two name no class. A box means whatever its maker called it.
+    labels[np.isin(labels, (TISSUE, UNCLASSIFIED))] = ""
     # Where boxes overlap, the smaller one names the tile.
     for drawn in sorted(boxes, key=lambda drawn: -drawn.box.width * drawn.box.height):
         labels[tiles_in(drawn.box, tiles)] = drawn.label

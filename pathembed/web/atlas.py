@@ -27,6 +27,7 @@ from pathembed.slides.tiling import Tiling
 from pathembed.store.cache import Cache
 from pathembed.store.collection import Collection
 from pathembed.store.columns import Columns
+from pathembed.store.groups import hospital_of_slide
 from pathembed.store.integrity import skipping_damaged
 from pathembed.store.pixels import open_stored, read_box, read_patch
 from pathembed.store.records import StoredSlide
@@ -51,12 +52,17 @@ class Classifier:
         self.scorer = Scorer(model)
         self.scorer.require_recipe(collection, same_encoder=same_encoder)
         self._collection, self._same_encoder = collection, same_encoder
-        self._scores: dict[tuple[str, str, str], Score] = {}
+        self._scores: dict[tuple[str, ...], Score] = {}
 
     def scores(self, slides: Sequence[StoredSlide]) -> list[Score]:
         """The scores of `mil score`. Slides without tiles, or with damaged ones, are left out."""
         keys = {
-            slide.slide_id: (slide.slide_id, slide.case_id, slide.file.write_id)
+            slide.slide_id: (
+                slide.slide_id,
+                slide.case_id,
+                hospital_of_slide(slide),
+                slide.file.write_id,
+            )
             for slide in slides
             if slide.tiles
         }

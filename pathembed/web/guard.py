@@ -27,11 +27,14 @@ _HEADERS = {
 _LOCKED = "Open the link that pathembed ui printed, or scan its QR code: it carries the token."
 _LOCKED_PAGE = f"""<!doctype html>
 <html lang="en">
+<meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>Locked · pathembed</title>
-<h1>This page is locked</h1>
-<p>{_LOCKED}</p>
+<link rel="icon" href="static/icon.svg">
+<link rel="stylesheet" href="static/base.css">
+<main><div class="state"><h1>This page is locked</h1><p>{_LOCKED}</p></div></main>
 """
+_OF_THE_LOCKED_PAGE = ("/static/base.css", "/static/icon.svg")
 
 
 class Guard:
@@ -85,6 +88,8 @@ class Guard:
         return True
 
     def _check_token(self, request: Request) -> Response | None:
+        if request.scope["path"] in _OF_THE_LOCKED_PAGE:
+            return None
         _, port = request.scope.get("server") or ("", None)
         # Cookies ignore ports, and one machine may serve several collections.
         cookie = f"pathembed-{port}"

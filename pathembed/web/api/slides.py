@@ -24,7 +24,10 @@ class Jpeg(Response):
 
 @dataclass(frozen=True)
 class Slide:
-    """A slide or patch. `mpp` is the µm in one unit of its coordinates."""
+    """A slide or patch. `mpp` is the µm in one unit of its coordinates.
+
+    `version` changes when it is embedded again.
+    """
 
     slide_id: str
     case_id: str
@@ -34,6 +37,7 @@ class Slide:
     width_px: int | None
     height_px: int | None
     metadata: Mapping[str, str]
+    version: str
 
 
 @dataclass(frozen=True)
@@ -109,7 +113,8 @@ def picture(
 
 
 def described(slide: StoredSlide) -> Slide:
-    as_stored = Slide(*(getattr(slide, field.name) for field in fields(Slide)))
+    facts = {each.name: getattr(slide, each.name) for each in fields(Slide)[:-1]}
+    as_stored = Slide(**facts, version=slide.file.write_id)
     return replace(as_stored, mpp=1.0) if coords_in_um(slide) else as_stored
 
 

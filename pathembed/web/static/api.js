@@ -2,6 +2,9 @@
 
 const DOWNLOAD_MS = 60_000;
 
+/** What the server last said of the collection, with its `revision`. collection.js fills it. */
+export const collection = {};
+
 export const boxText = ({ x, y, width, height }) => [x, y, width, height].join();
 
 export function parseBox(text) {
@@ -9,10 +12,13 @@ export function parseBox(text) {
   return width > 0 && height > 0 && Number.isFinite(x + y) ? { x, y, width, height } : null;
 }
 
-export const url = (path, query = {}) => `api/${path}?${new URLSearchParams(query)}`;
+const url = (path, query = {}) => `api/${path}?${new URLSearchParams(query)}`;
+
+/** A browser shows an image from memory if it knows the address, so each revision has its own. */
+export const imageUrl = (path, query) => url(path, { ...query, revision: collection.revision });
 
 export const pictureUrl = (slide, region, size) =>
-  url("picture", { slide, size, ...(region && { region: boxText(region) }) });
+  imageUrl("picture", { slide, size, ...(region && { region: boxText(region) }) });
 
 /** Where a hit lies on its slide, if that is known. */
 export const boxOf = ({ x, y, size_px: side }) =>
@@ -33,7 +39,8 @@ async function call(address, options) {
   const { detail } = await response.json().catch(() => ({}));
   throw failure(
     detail ?? `The server failed (${response.status}). Its terminal has the details.`,
-    response.status > 501,
+    // A restarted server has a new token, which this page gets when its link is opened in any tab.
+    response.status > 501 || response.status === 401,
   );
 }
 

@@ -1,11 +1,11 @@
 // The map of the cohort: slides or tiles as points, coloured by a column.
 
-import { addressOf, go, place, remember } from "./address.js";
+import { addressOf, go, place, settingsOf } from "./address.js";
 import { boxOf, get, latestOnly, pictureUrl, post, save } from "./api.js";
-import { collection, onCollectionChange, patiently } from "./collection.js";
+import { collection, follow, patiently } from "./collection.js";
 import { byName, byNumber } from "./colouring.js";
 import { announce, button, byId, count, errorState, fill, h, heading, own } from "./dom.js";
-import { removeMap } from "./map.js";
+import { followView, removeMap } from "./map.js";
 import { picture } from "./picture.js";
 import { PointMap } from "./points.js";
 
@@ -14,7 +14,8 @@ const HOVER_MS = 60;
 // A few numbers are likelier to be codes, as of hospitals, than a scale.
 const MOST_CODES = 20;
 const IDS = ["case_id", "slide_id"];
-const nextSignal = latestOnly();
+/** For the address that is open, and for the layout that is drawn for it. */
+const [nextSignal, nextLayoutSignal] = [latestOnly(), latestOnly()];
 /** What the address asks for, and the `points` that are on the page. */
 let [wanted, drawn] = [{}, null];
 let loading;
@@ -22,7 +23,6 @@ let loading;
 export const mapTitle = () => `Map of ${wanted.of}`;
 
 const isArmed = () => byId("lasso").ariaPressed === "true";
-const contents = () => JSON.stringify([collection.slides, collection.tiles, collection.columns]);
 const counted = (number) => count(number, wanted.of.slice(0, -1));
 const slideOf = (at) => drawn.points.slides[drawn.points.owners[at]];
 
@@ -98,11 +98,12 @@ function colour() {
   fill(byId("map-colour"), names.map((value) => h("option", { value }, heading(value))));
   byId("map-colour").value = drawn.column = column;
   const values = owners.map((_, at) => valueOf(at, column));
-  const isScale = new Set(values).size > MOST_CODES;
-  const range = isScale && collection.columns.find(({ name, low }) => name === column && low !== null);
+  // The whole collection's values decide the colours, so that all maps agree.
+  const { values: all = [], low = null, high } = collection.columns.find(({ name }) => name === column) ?? {};
+  const isScale = low !== null && (!all.length || all.length > MOST_CODES);
   const pick = (name) => choose([...values.keys()].filter((at) => values[at] === name));
   const fixed = new Map(column === "tissue_class" ? Object.entries(collection.tissue_classes) : []);
-  const { colours, key } = range ? byNumber(values, range) : byName(values, pick, fixed);
+  const { colours, key } = isScale ? byNumber(values, { low, high }) : byName(values, all.map((it) => it.value), pick, fixed);
   drawn.colours = colours;
   fill(byId("map-key"), h("h2", {}, heading(column)), key);
   choose(drawn.chosen && [...drawn.chosen]);
@@ -128,45 +129,58 @@ function followPointer(plot) {
   });
 }
 
-function followView({ map }, view) {
-  const [x, y, zoom] = (view ?? "").split(",").map(Number);
-  if (Number.isFinite(x + y + zoom)) map.setView([y, x], zoom, { animate: false });
-  map.on("moveend", () => {
-    const [{ name, asked }, { lng, lat }] = [place(), map.getCenter()];
-    if (name !== "map" || drawn?.plot.map !== map) return;
-    asked.set("view", [lng, lat, map.getZoom()].map((it) => +it.toFixed(2)).join());
-    remember({}, addressOf("map", asked));
-  });
-}
-
 /** Leaflet measures its element, which has no size while another page is open. */
 const onceShown = (element) =>
+  element.offsetWidth ||
   new Promise((resolve) => new ResizeObserver(() => element.offsetWidth && resolve()).observe(element));
 
-async function load(view) {
-  const [signal, area, state] = [nextSignal(), byId("plot"), contents()];
-  const fail = (error) => fill(area, errorState("The map cannot be drawn", error, () => load(view)));
+function clear() {
+  const signal = nextLayoutSignal();
   if (drawn) removeMap(drawn.plot.map);
   drawn = null;
-  for (const id of ["map-key", "selection", "map-note"]) fill(byId(id));
+  for (const id of ["map-key", "selection"]) fill(byId(id));
   fill(byId("map-count"), "Map");
-  fill(area, h("p.state.loading", {}, "Laying out the map. The first time, this can take a minute."));
+  return signal;
+}
+
+function layOut(points, layout) {
+  const subject = { of: wanted.of === "tiles" ? ["tiles"] : ["slides", null] };
+  const settings = settingsOf("map", subject, clear());
+  const element = h("div", { role: "application", "aria-label": "The map. Arrow keys pan; plus and minus zoom." });
+  fill(byId("plot"), element);
+  const plot = new PointMap(element, points.places);
+  plot.allowLasso(isArmed, choose);
+  followPointer(plot);
+  drawn = { layout, plot, restoreView: followView(plot.map, settings) };
+}
+
+/** The same points only get new colours, and so keep the selection. */
+async function draw(signal) {
+  const fail = (error) => {
+    if (signal.aborted || (error.passing && drawn)) return;
+    clear();
+    fill(byId("plot"), errorState("The map cannot be drawn", error, start));
+  };
   try {
     const points = await patiently(() => get("map", { of: wanted.of }, signal), fail, signal);
-    await onceShown(area);
+    await onceShown(byId("plot"));
     if (signal.aborted) return;
-    const element = h("div", { role: "application", "aria-label": "The map. Arrow keys pan; plus and minus zoom." });
-    fill(area, element);
-    drawn = { points, state, plot: new PointMap(element, points.places) };
-    drawn.plot.allowLasso(isArmed, choose);
-    followPointer(drawn.plot);
-    followView(drawn.plot, view);
+    const layout = JSON.stringify([points.places, points.owners, points.slides.map((it) => it.slide_id)]);
+    if (layout !== drawn?.layout) layOut(points, layout);
+    drawn.points = points;
     const isSample = wanted.of === "tiles" && points.owners.length < collection.tiles;
     fill(byId("map-count"), isSample && "A sample of ", counted(points.owners.length));
     colour();
   } catch (error) {
-    if (!signal.aborted) fail(error);
+    fail(error);
   }
+}
+
+function start() {
+  const signal = nextSignal();
+  clear();
+  fill(byId("plot"), h("p.state.loading", {}, "Laying out the map. The first time, this can take a minute."));
+  loading = follow(() => draw(signal), signal);
 }
 
 /** Resolves when the map is on the page. */
@@ -174,19 +188,19 @@ export function showMap(asked) {
   const before = wanted;
   wanted = { of: asked.get("of") === "tiles" ? "tiles" : "slides", colour: asked.get("colour") };
   byId("map-of").value = wanted.of;
-  if (wanted.of !== before.of) loading = load(asked.get("view"));
+  if (wanted.of !== before.of) start();
   else if (drawn && wanted.colour !== before.colour) colour();
-  return loading;
+  if (place().name === "map") drawn?.restoreView();
+  return loading();
+}
+
+export function leaveMap() {
+  nextSignal();
+  clear();
+  wanted = {};
 }
 
 new ResizeObserver(() => byId("plot").offsetWidth && drawn?.plot.map.invalidateSize()).observe(byId("plot"));
-
-// A new layout moves every point, so it waits to be asked for.
-onCollectionChange(() => {
-  if (!drawn || drawn.state === contents()) return;
-  const again = button("Draw it again", () => load(), { className: "link" });
-  fill(byId("map-note"), h("p.notice", {}, "The collection has changed since this map was drawn.", again));
-});
 
 byId("map-of").onchange = () => turnTo({ of: byId("map-of").value });
 byId("map-colour").onchange = () => turnTo({ colour: byId("map-colour").value });

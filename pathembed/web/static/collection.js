@@ -1,15 +1,34 @@
 // What the page knows of the collection. It keeps asking, so it notices changes and outages.
+// Every write raises the revision, which is the one sign by which all views know their data is old.
 
-import { get } from "./api.js";
+import { collection, get } from "./api.js";
 
 const POLL_MS = 2000;
 const PATIENCE_MS = 15_000;
 
-export const collection = {};
-const [changeListeners, outageListeners, waiting] = [[], [], []];
-let known;
+export { collection };
+const [changes, outageListeners, waiting] = [new EventTarget(), [], []];
 
-export const onCollectionChange = (listener) => changeListeners.push(listener);
+export const onCollectionChange = (listener, options) => changes.addEventListener("change", listener, options);
+
+/**
+ * Runs `draw` now and after each change, until `signal` is aborted. A run that is under way is
+ * left to finish first: while slides keep coming, none ever would. The result gives the last run.
+ */
+export function follow(draw, signal) {
+  let [last, isQueued] = [Promise.resolve(), false];
+  const run = () => {
+    isQueued = false;
+    return signal.aborted || draw();
+  };
+  const queue = () => {
+    if (!isQueued) last = last.then(run, run);
+    isQueued = true;
+  };
+  onCollectionChange(queue, { signal });
+  queue();
+  return () => last;
+}
 
 /** `listener` gets the error while the server is away, and null while it answers. */
 export const onOutage = (listener) => outageListeners.push(listener);
@@ -34,10 +53,9 @@ export async function refreshCollection() {
   let outage = null;
   try {
     const { version } = await get("health", {}, AbortSignal.timeout(PATIENCE_MS));
-    if (version !== known) {
-      Object.assign(collection, await get("collection"));
-      known = version;
-      for (const listener of changeListeners) listener();
+    if (version !== collection.revision) {
+      Object.assign(collection, await get("collection"), { revision: version });
+      changes.dispatchEvent(new Event("change"));
     }
   } catch (error) {
     outage = error;
@@ -47,7 +65,7 @@ export async function refreshCollection() {
 }
 
 export async function watchCollection() {
-  if ((!document.hidden || !known) && (await refreshCollection())) {
+  if ((!document.hidden || !collection.revision) && (await refreshCollection())) {
     for (const resolve of waiting.splice(0)) resolve();
   }
   setTimeout(watchCollection, POLL_MS);

@@ -14,13 +14,21 @@ export function swatch(colour) {
   return element;
 }
 
-/** `onPick(value)` is called from the key. `fixed` maps values to colours that they have elsewhere. */
-export function byName(values, onPick, fixed = new Map()) {
+const hashOf = (text) => [...text].reduce((sum, letter) => (31 * sum + letter.codePointAt(0)) % 9973, 7);
+
+/**
+ * A value's place among `all` of its column gives its colour, unless `fixed` maps it to one.
+ * `onPick(value)` is called from the key, which lists numbers in order and names by their count.
+ */
+export function byName(values, all, onPick, fixed = new Map()) {
   const counts = new Map();
   for (const value of values) counts.set(value, (counts.get(value) ?? 0) + 1);
-  const names = [...counts.keys()].sort((a, b) => !a - !b || counts.get(b) - counts.get(a));
+  const rank = (name) => (!name ? 2 : Number.isFinite(+name) ? 0 : 1);
+  const order = (a, b) => rank(a) - rank(b) || (rank(a) ? counts.get(b) - counts.get(a) : a - b);
+  const [names, places] = [[...counts.keys()].sort(order), new Map(all.map((name, at) => [name, at]))];
   const nth = (at) => DISTINCT[at] ?? `hsl(${at * GOLDEN_ANGLE} 60% ${35 + 12 * (at % 3)}%)`;
-  const colours = new Map(names.map((name, at) => [name, name ? (fixed.get(name) ?? nth(at)) : MISSING]));
+  const colourOf = (name) => fixed.get(name) ?? nth(places.get(name) ?? all.length + hashOf(name));
+  const colours = new Map(names.map((name) => [name, name ? colourOf(name) : MISSING]));
   const entry = (name) => {
     const text = [swatch(colours.get(name)), h("span", {}, name || "No value")];
     const figure = h("span.quiet", {}, counts.get(name).toLocaleString("en"));
@@ -31,7 +39,7 @@ export function byName(values, onPick, fixed = new Map()) {
     colours: values.map((value) => colours.get(value)),
     key: [
       h("ul.legend", {}, names.slice(0, MOST_IN_KEY).map(entry)),
-      rest > 0 && h("p.quiet", {}, `And ${rest.toLocaleString("en")} rarer values.`),
+      rest > 0 && h("p.quiet", {}, `And ${rest.toLocaleString("en")} more values.`),
     ],
   };
 }

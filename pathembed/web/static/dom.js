@@ -81,6 +81,7 @@ export function announce(text, { problem = "" } = {}) {
     setTimeout(() => message.remove(), ANNOUNCED_MS);
   }
   byId(problem ? "problems" : "news")[problem ? "append" : "replaceChildren"](message);
+  return message;
 }
 
 export const emptyState = (title, text, ...actions) =>

@@ -14,6 +14,7 @@ const unfolded = new Set();
 /** Each sets one control by the conditions in the address. */
 let updates = [];
 let drawn;
+let complaint;
 
 export const clearFilters = () => drop(() => true);
 
@@ -27,6 +28,7 @@ function drop(unwanted) {
 
 export function showFilters() {
   const { conditions } = question;
+  complaint?.remove();
   const chip = (it) => {
     const text = `${heading(it.column)}${SIGNS[it.operator] ?? ` ${it.operator}`} ${it.value}`;
     const properties = { className: "chip", "aria-label": `Remove the filter ${text}` };
@@ -48,6 +50,7 @@ function field(column, operator, properties, parse = (text) => ({ [operator]: te
   const update = () => (input.value = question.conditions.find(mine)?.value ?? "");
   input.onchange = () => {
     const text = input.value.trim();
+    complaint?.remove();
     const values = text ? parse(text) : { [operator]: "" };
     if (!values) return update();
     const added = Object.entries(values).filter(([, value]) => value);
@@ -67,7 +70,7 @@ function range({ name, low, high }) {
       const [, from, to] = text.match(BOTH_ENDS) ?? [];
       if (to) return { ">=": from, "<=": to };
       if (ONE_END.test(text)) return { [operator]: text };
-      announce(`${heading(name)} takes a number, or a range such as 40-60. “${text}” is neither.`, {
+      complaint = announce(`${heading(name)} takes a number, or a range such as 40-60. “${text}” is neither.`, {
         problem: "Not filtered.",
       });
     };

@@ -61,7 +61,10 @@ function load(entry, read) {
   };
   entry.card = h("div.query-card");
   show(h("div.picture.loading", {}, status));
-  entry.ready = prepare().catch((error) => announce(error.message, { problem: "Not added." }));
+  entry.ready = prepare().catch((error) => {
+    announce(error.message, { problem: "Not added." });
+    return false;
+  });
   return entry;
 }
 

@@ -2,17 +2,17 @@
 
 import "./adding.js";
 import { go, onMove, place, remember } from "./address.js";
-import { mapTitle, showMap } from "./cohort-map.js";
+import { leaveMap, mapTitle, showMap } from "./cohort-map.js";
 import { collection, onCollectionChange, onOutage, watchCollection } from "./collection.js";
 import { byId, count, emptyState, errorState, fill, skeletons } from "./dom.js";
 import { hitAt, searchRegion, searchTitle, showSearch } from "./search.js";
-import { showSlides, slidesTitle } from "./slides.js";
+import { leaveSlides, showSlides, slidesTitle } from "./slides.js";
 import { closeViewer, openViewer } from "./viewer.js";
 
 const PAGES = {
   search: [showSearch, searchTitle],
-  slides: [showSlides, slidesTitle],
-  map: [showMap, mapTitle],
+  slides: [showSlides, slidesTitle, leaveSlides],
+  map: [showMap, mapTitle, leaveMap],
 };
 
 /** Where each tab leads, and the address of the page that is open or lies under the viewer. */
@@ -44,12 +44,20 @@ async function route(arrived) {
   tabs = { ...tabs, ...state?.tabs, [page.name]: behind };
   remember({ tabs, behind, overPage: state?.overPage ?? (viewing && !wasViewing && !!before) });
 
+  if (before && place(before).name !== page.name) PAGES[place(before).name][2]?.();
+  // A dialog covers all that is not inside it.
+  const top = viewing ? byId("viewer") : document.body;
+  if (byId("outage").parentNode !== top) {
+    top.querySelector(":scope > header").after(byId("outage"));
+    top.append(byId("messages"));
+  }
+
   // A page that stays as it was is left alone, and so keeps its focus.
   const shown = PAGES[page.name][0](page.asked);
   showFrame();
   if (viewing) {
-    const match = page.name === "search" && asked.has("hit") && shown.then(() => hitAt(asked));
-    openViewer(asked, { match, leaveViewer, searchRegion });
+    const findMatch = page.name === "search" && asked.has("hit") && (() => hitAt(asked));
+    openViewer(asked, { findMatch, leaveViewer, searchRegion });
   } else {
     closeViewer();
     const lostFocus = wasViewing && !document.activeElement.closest("#results a");

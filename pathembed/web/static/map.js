@@ -52,6 +52,37 @@ export function removeMap(map) {
   setTimeout(() => map.remove(), AFTER_ZOOM_MS);
 }
 
+/** Leaflet's own `redraw` asks for tiles of a fractional zoom. */
+export const redraw = (layer, map) => layer.remove().addTo(map);
+
+/**
+ * Keeps the setting `view` (x, y, zoom) up with pan and zoom, and goes to it now. The result goes to
+ * it again, or with none to where the map began.
+ */
+export function followView(map, settings) {
+  const here = () => [map.getCenter().lng, map.getCenter().lat, map.getZoom()].map((it) => +it.toFixed(3)).join();
+  const start = here();
+  let isRestoring = false;
+  const restore = () => {
+    const asked = settings.get("view");
+    const isValid = asked?.split(",").map(Number).filter(Number.isFinite).length === 3;
+    const [x, y, zoom] = (isValid ? asked : start).split(",").map(Number);
+    isRestoring = true;
+    map.setView([y, x], zoom, { animate: false });
+    isRestoring = false;
+  };
+  restore();
+  map.on("moveend", () => isRestoring || settings.set("view", here()));
+  return restore;
+}
+
+/** Takes a drag from Leaflet, and from the browser, which would select text or drag a selection. */
+export function holdPointer(map, { pointerId }) {
+  map.dragging.disable();
+  map.getContainer().setPointerCapture(pointerId);
+  getSelection().removeAllRanges();
+}
+
 function addScaleBar(map, mpp) {
   const [bar, power] = [h("div.scale-bar"), h("span.power")];
   const control = L.control({ position: "bottomleft" });
@@ -191,8 +222,7 @@ export function selectBoxes(map, isArmed, onBox) {
   const start = (down) => {
     if (down.button || !down.isPrimary || !(down.shiftKey || isArmed())) return;
     if (down.target.closest(".leaflet-control")) return;
-    map.dragging.disable();
-    element.setPointerCapture(down.pointerId);
+    holdPointer(map, down);
     const boundsTo = (event) =>
       L.latLngBounds(map.mouseEventToLatLng(down), map.mouseEventToLatLng(event));
     const drawn = outline(boundsTo(down)).addTo(map);

@@ -1,7 +1,8 @@
-// Pictures from the server. One that is missed in an outage appears when the server is back.
+// Pictures from the server. One that is missed in an outage appears when the server is back,
+// and one of a slide that had moved appears after `relink`.
 
 import { failureOf } from "./api.js";
-import { serverAnswers } from "./collection.js";
+import { onCollectionChange, serverAnswers } from "./collection.js";
 import { fill, h } from "./dom.js";
 
 const MOST_UNEXPLAINED = 3;
@@ -25,8 +26,9 @@ export function picture(sources, alt = "") {
     fill(frame, h("span.quiet", {}, "No picture"));
     const error = await failureOf(source);
     frame.title = error?.message ?? "";
-    if (error ? !error.passing : ++unexplained > MOST_UNEXPLAINED) return;
-    await serverAnswers();
+    const isLasting = error ? !error.passing : ++unexplained > MOST_UNEXPLAINED;
+    await (isLasting ? new Promise((resolve) => onCollectionChange(resolve, { once: true })) : serverAnswers());
+    if (isLasting && !frame.isConnected) return;
     frame.title = "";
     load(sources);
   }

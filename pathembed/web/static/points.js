@@ -2,7 +2,7 @@
 
 import * as L from "../leaflet/leaflet-src.esm.js";
 import { clamp, h } from "./dom.js";
-import { PIXELS } from "./map.js";
+import { holdPointer, PIXELS, redraw } from "./map.js";
 
 const TILE_PX = 512;
 const SIDE_PX = 512;
@@ -42,8 +42,7 @@ export class PointMap {
   /** Points outside `chosen`, a Set of their numbers, are faded. */
   paint(colours, chosen) {
     [this.#colours, this.#chosen] = [colours, chosen];
-    // Leaflet's own redraw asks for tiles of a fractional zoom.
-    this.#layer.remove().addTo(this.map);
+    redraw(this.#layer, this.map);
   }
 
   #draw({ x, y, z }) {
@@ -84,7 +83,11 @@ export class PointMap {
   }
 
   tooltip(at, content) {
-    return L.tooltip(latLngOf(this.#places[at]), { content, opacity: 1, offset: [10, 0] }).addTo(this.map);
+    const point = latLngOf(this.#places[at]);
+    const tip = L.tooltip(point, { content, opacity: 1 }).addTo(this.map);
+    const [{ y }, half] = [this.map.latLngToContainerPoint(point), tip.getElement().offsetHeight / 2 + 2];
+    tip.options.offset = [10, clamp(y, half, this.map.getSize().y - half) - y];
+    return tip.setLatLng(point);
   }
 
   /** Calls `onLasso(numbers)` after a drag with Shift held, or any drag while `isArmed()`. */
@@ -93,8 +96,7 @@ export class PointMap {
     const start = (down) => {
       if (down.button || !down.isPrimary || !(down.shiftKey || isArmed())) return;
       if (down.target.closest(".leaflet-control")) return;
-      map.dragging.disable();
-      element.setPointerCapture(down.pointerId);
+      holdPointer(map, down);
       const style = { color: "#553c8b", weight: 2, interactive: false };
       const line = L.polygon([map.mouseEventToLatLng(down)], style).addTo(map);
       element.onpointermove = (event) => event.isPrimary && line.addLatLng(map.mouseEventToLatLng(event));

@@ -1,9 +1,9 @@
 // The flags of `qc` on the slides' cards, and the inputs that failed.
 
-import { get, latestOnly } from "./api.js";
+import { get } from "./api.js";
+import { patiently } from "./collection.js";
 import { byId, count, facts, fill, h } from "./dom.js";
 
-const nextSignal = latestOnly();
 const WORDS = {
   failed: () => "Failed",
   empty: () => "Empty",
@@ -13,8 +13,6 @@ const WORDS = {
   outlier: () => "Unlike the others",
 };
 let flagged = new Map();
-/** The slides whose cards were on the page when the flags were asked for. */
-const checked = new Set();
 
 function fillFlags(area) {
   const found = flagged.get(area.dataset.slide);
@@ -28,22 +26,21 @@ export function flagsOf(slide) {
   return area;
 }
 
-/** While `embed` adds slide after slide, a `quiet` call asks only for the sake of a new card. */
-export async function showFlags(quiet) {
-  const areas = () => [...byId("slide-list").querySelectorAll(".flags")];
-  if (quiet && areas().every((area) => checked.has(area.dataset.slide))) return;
-  for (const area of areas()) checked.add(area.dataset.slide);
-  const signal = nextSignal();
+/** Only the failed inputs with the words in `find` are listed. */
+export async function showFlags(find, signal) {
+  const area = byId("failures");
   try {
-    const rows = await get("quality", { flagged: true }, signal);
-    flagged = new Map(rows.map((it) => [it.slide_id, it]));
-    areas().forEach(fillFlags);
-    const failed = rows.filter((it) => it.flags.includes("failed")).map((it) => [it.slide_id, it.reason]);
-    const title = h("summary", {}, `${count(failed.length, "slide")} failed`);
-    fill(byId("failures"), failed.length > 0 && h("details.notice", {}, title, facts(failed)));
-  } catch (error) {
+    const rows = await patiently(() => get("quality", { flagged: true }, signal), () => {}, signal);
     if (signal.aborted) return;
-    checked.clear();
-    fill(byId("failures"), !error.passing && h("p.notice", {}, `The slides have not been checked. ${error.message}`));
+    flagged = new Map(rows.map((it) => [it.slide_id, it]));
+    byId("slide-list").querySelectorAll(".flags").forEach(fillFlags);
+    const words = find.toLowerCase().split(/\s+/);
+    const isFound = (it) => words.every((word) => `${it.slide_id}\n${it.case_id ?? ""}`.toLowerCase().includes(word));
+    const failed = rows.filter((it) => it.flags.includes("failed") && isFound(it)).map((it) => [it.slide_id, it.reason]);
+    const title = h("summary", {}, `${count(failed.length, "slide")} failed`);
+    const open = Boolean(find.trim() || area.firstChild?.open);
+    fill(area, failed.length > 0 && h("details.notice", { open }, title, facts(failed)));
+  } catch (error) {
+    if (!signal.aborted) fill(area, h("p.notice", {}, `The slides have not been checked. ${error.message}`));
   }
 }

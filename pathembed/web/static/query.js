@@ -1,6 +1,6 @@
 // What is searched with: images, or a region of a stored slide.
 
-import { get, pictureUrl } from "./api.js";
+import { collection, get, pictureUrl } from "./api.js";
 import { byId, checkbox, fill, h, length } from "./dom.js";
 import { cardTitle, croppedPicture, entryOf } from "./image-cards.js";
 import { picture } from "./picture.js";
@@ -57,11 +57,15 @@ function regionCard({ slide, region, ownCase }) {
       "div.query-card",
       {},
       cardTitle(slide, remove),
-      picture([pictureUrl(slide, region, 640)], "The region that is searched with"),
+      h("div.picture"),
       caption,
       checkbox("Include its own case", ownCase, (on) => ask({ ownCase: on })),
     );
     stored = { key, card };
+  }
+  if (stored.revision !== collection.revision) {
+    stored.revision = collection.revision;
+    stored.card.children[1].replaceWith(picture([pictureUrl(slide, region, 640)], "The region that is searched with"));
   }
   stored.card.querySelector("input").checked = ownCase;
   return stored.card;

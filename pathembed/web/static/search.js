@@ -1,8 +1,8 @@
 // Runs the search that the address names, and again when the collection changes.
 
 import { place } from "./address.js";
-import { latestOnly, post, save } from "./api.js";
-import { onCollectionChange, patiently, refreshCollection } from "./collection.js";
+import { collection, latestOnly, post, save } from "./api.js";
+import { follow, onCollectionChange, patiently, refreshCollection } from "./collection.js";
 import { announce, button, byId, count, emptyState, errorState, fill, h, skeletons } from "./dom.js";
 import { clearFilters, showFilters } from "./filters.js";
 import { gallery, hitAddress } from "./gallery.js";
@@ -18,7 +18,7 @@ const DOWNLOADS = [
 const ANSWERS_REMEMBERED = 16;
 
 const nextSignal = latestOnly();
-/** By address, so that Back is immediate. */
+/** By revision and address, so that Back is immediate. */
 const answers = new Map();
 let [shown, answer] = [{}, null];
 
@@ -27,11 +27,15 @@ export const searchRegion = ({ slide_id: slide }, region) =>
 
 export const searchTitle = () => (hasQuery() ? `Like ${query.queryNames().join(", ")}` : "Search");
 
-/** The hit that a viewer's address names, with its neighbours' addresses and the query. */
-export function hitAt(asked) {
-  const [at, hits] = [Number(asked.get("hit")) - 1, answer?.hits ?? []];
-  const named = hits[at] && place(hitAddress(hits[at])).asked;
-  if (!named || ["slide", "at"].some((name) => named.get(name) !== asked.get(name))) return null;
+/** The hit at a viewer's place, whatever its rank is now, with its neighbours and the query. */
+export async function hitAt(asked) {
+  await shown.done?.();
+  const hits = answer?.hits ?? [];
+  const isAsked = (hit) => ["slide", "at"].every((name) => place(hitAddress(hit)).asked.get(name) === asked.get(name));
+  // Tiles that were imported without their places differ only in rank.
+  const ranked = Number(asked.get("hit")) - 1;
+  const at = hits[ranked] && isAsked(hits[ranked]) ? ranked : hits.findIndex(isAsked);
+  if (at < 0) return null;
   const [previous, next] = [hits[at - 1], hits[at + 1]].map((hit) => hit && hitAddress(hit));
   return { hit: hits[at], total: hits.length, previous, next, pictures: query.queryPictures() };
 }
@@ -92,20 +96,15 @@ function showAnswer(found) {
   else showTrouble("Nothing like this here", content);
 }
 
-/** A `quiet` search leaves the hits alone unless its answer differs. */
-async function search(quiet) {
-  const [signal, { address }] = [nextSignal(), shown];
+/** It leaves the hits alone unless its answer differs. */
+async function search(signal) {
+  const key = `${collection.revision} ${shown.address}`;
   const fail = (error) => {
+    if (signal.aborted) return;
     answer = null;
-    const retry = () => search(false);
-    if (!signal.aborted) showTrouble("No results", errorState("The search failed", error, retry));
+    const retry = () => start(shown.address);
+    showTrouble("No results", errorState("The search failed", error, retry));
   };
-  if (!quiet) {
-    // Old hits go at once, so that they are never seen beside a new query.
-    answer = null;
-    fill(byId("query-strip"));
-    show("Searching…", hasQuery() && skeletons(Math.min(question.k, 8)));
-  }
   if (!hasQuery()) return;
   const unusable = await query.unusableImages();
   if (signal.aborted) return;
@@ -117,14 +116,23 @@ async function search(quiet) {
   }
   try {
     const request = () => post("consult", fields(), signal);
-    const found = answers.get(address) ?? (await patiently(request, fail, signal));
+    const found = answers.get(key) ?? (await patiently(request, fail, signal));
     if (signal.aborted) return;
-    answers.set(address, found);
+    answers.set(key, found);
     if (answers.size > ANSWERS_REMEMBERED) answers.delete(answers.keys().next().value);
     if (JSON.stringify(found) !== JSON.stringify(answer)) showAnswer(found);
   } catch (error) {
-    if (!signal.aborted) fail(error);
+    fail(error);
   }
+}
+
+function start(address) {
+  const signal = nextSignal();
+  // Old hits go at once, so that they are never seen beside a new query.
+  answer = null;
+  fill(byId("query-strip"));
+  show("Searching…", hasQuery() && skeletons(Math.min(question.k, 8)));
+  shown = { address, done: follow(() => search(signal), signal) };
 }
 
 /** Resolves when the answer is on the page. */
@@ -135,24 +143,13 @@ export function showSearch(asked) {
     for (const name of SETTINGS) byId(name).value = question[name];
     query.showQuery();
     showFilters();
-    shown = { address: String(asked) };
-    shown.done = search(false);
+    start(String(asked));
     refreshCollection();
   }
-  return shown.done;
+  return shown.done();
 }
 
-onCollectionChange(async () => {
-  answers.clear();
-  // A search that is under way is left to finish: while slides keep coming, none ever would.
-  const current = shown;
-  if (!current.done || current.stale) return;
-  current.stale = true;
-  await current.done;
-  current.stale = false;
-  answers.clear();
-  if (shown === current) current.done = search(true);
-});
+onCollectionChange(() => question.slide !== null && query.showQuery());
 
 byId("new-case").onclick = () => {
   ask(NEW_CASE);

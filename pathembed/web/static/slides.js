@@ -1,8 +1,8 @@
 // The list of slides, with the tiles taken from each, its flags and the model's score.
 
 import { addressOf, go, place } from "./address.js";
-import { get, latestOnly, pictureUrl, url } from "./api.js";
-import { collection, onCollectionChange, patiently, refreshCollection } from "./collection.js";
+import { get, imageUrl, latestOnly, pictureUrl } from "./api.js";
+import { collection, follow, patiently, refreshCollection } from "./collection.js";
 import {
   button,
   byId,
@@ -43,7 +43,7 @@ export const slidesTitle = () =>
   ["Slides", list.find && ` with “${list.find}”`, list.page > 1 ? `, page ${list.page}` : ""].join("");
 
 function card({ slide_id: slide, case_id: caseId, kind, tiles, metadata }, scoreArea) {
-  const marked = url(showsHeatmaps() ? "heatmap/picture" : "tiles/picture", { slide });
+  const marked = imageUrl(showsHeatmaps() ? "heatmap/picture" : "tiles/picture", { slide });
   const sources = [kind !== "patch" && marked, pictureUrl(slide, null, 448)].filter(Boolean);
   const diagnosis = own(metadata, collection.label);
   const pairs = [
@@ -110,16 +110,14 @@ function showPager(total) {
   );
 }
 
-/** A `quiet` listing leaves the old cards until the new ones are there. */
-async function listSlides(quiet) {
-  const [signal, { find, page, sort }, area] = [nextSignal(), list, byId("slide-list")];
-  const fail = (error) =>
-    fill(area, errorState("The slides cannot be listed", error, () => listSlides(false)));
-  showKey();
-  if (!quiet) {
-    showPager(0);
-    fill(area, skeletons(8));
-  }
+/** Cards that would be the same stay, with their pictures and the focus. */
+async function listSlides(signal) {
+  const [{ find, page, sort }, area] = [list, byId("slide-list")];
+  const fail = (error) => {
+    if (signal.aborted) return;
+    shown.cards = null;
+    fill(area, errorState("The slides cannot be listed", error, () => start(shown.address)));
+  };
   try {
     const request = () => get("slides", { find, sort, offset: (page - 1) * PAGE, limit: PAGE }, signal);
     const { total, slides } = await patiently(request, fail, signal);
@@ -129,24 +127,32 @@ async function listSlides(quiet) {
       if (place().name === "slides") turnTo({ page: Math.ceil(total / PAGE) }, { replace: true });
       return;
     }
-    const scored = slides.filter((slide) => collection.model && slide.tiles);
-    const areas = new Map(
-      scored.map((it) => [it.slide_id, h("div.verdict", {}, h("p.quiet", {}, "Scoring…"))]),
-    );
-    const cards = slides.map((slide) => card(slide, areas.get(slide.slide_id)));
     fill(byId("slide-count"), count(total, "slide"));
-    fill(
-      area,
-      total
-        ? h("ul.cards", {}, cards)
-        : emptyState("No slide found", `No id, case or metadata holds “${find}”.`),
-    );
-    showPager(total);
-    showScores(areas, signal);
-    showFlags(quiet);
+    const cards = JSON.stringify([slides, total > 0, collection.label]);
+    if (cards !== shown.cards) showCards(slides, signal);
+    if (total !== shown.total) showPager(total);
+    Object.assign(shown, { cards, total });
   } catch (error) {
-    if (!signal.aborted) fail(error);
+    fail(error);
   }
+}
+
+function showCards(slides, signal) {
+  const scored = slides.filter((slide) => collection.model && slide.tiles);
+  const areas = new Map(scored.map((it) => [it.slide_id, h("div.verdict", {}, h("p.quiet", {}, "Scoring…"))]));
+  const cards = slides.map((slide) => card(slide, areas.get(slide.slide_id)));
+  const none = emptyState("No stored slide found", `No id, case or metadata holds “${list.find}”.`);
+  fill(byId("slide-list"), cards.length ? h("ul.cards", {}, cards) : none);
+  showScores(areas, signal);
+}
+
+function start(address) {
+  const signal = nextSignal();
+  showKey();
+  showPager(0);
+  fill(byId("slide-list"), skeletons(8));
+  shown = { address, done: follow(() => listSlides(signal), signal) };
+  follow(() => showFlags(list.find, signal), signal);
 }
 
 /** Resolves when the list is on the page. */
@@ -157,16 +163,17 @@ export function showSlides(asked) {
     list = { find: asked.get("find") ?? "", page, show: asked.get("show") ?? "tiles", sort };
     clearTimeout(typing);
     [byId("find").value, byId("shown").value, byId("sort").value] = [list.find, list.show, sort];
-    shown = { address: String(asked), done: listSlides(false) };
+    start(String(asked));
     refreshCollection();
   }
-  return shown.done;
+  return shown.done();
 }
 
-onCollectionChange(() => {
-  if (place(history.state?.behind).name !== "slides") shown = {};
-  else if (shown.done) listSlides(true);
-});
+export function leaveSlides() {
+  nextSignal();
+  clearTimeout(typing);
+  shown = {};
+}
 
 byId("shown").onchange = () => turnTo({ show: byId("shown").value });
 byId("sort").onchange = () => turnTo({ sort: byId("sort").value, page: 1 });

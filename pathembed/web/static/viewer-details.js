@@ -2,7 +2,7 @@
 
 import { go } from "./address.js";
 import { get } from "./api.js";
-import { collection, patiently } from "./collection.js";
+import { collection, follow, patiently } from "./collection.js";
 import { button, checkbox, facts, fill, h, metadataFacts } from "./dom.js";
 import { scaleOf } from "./gallery.js";
 import { gridLayer, heatLayer } from "./map.js";
@@ -33,7 +33,7 @@ export function aboutMatch({ hit, total, previous, next, pictures }) {
   );
 }
 
-export function aboutSlide(slide, ...controls) {
+export function slideFacts(slide) {
   const pairs = [
     ["Case", slide.case_id],
     ...metadataFacts(slide.metadata),
@@ -43,31 +43,38 @@ export function aboutSlide(slide, ...controls) {
     ],
     slide.mpp && ["Scale", `${+slide.mpp.toPrecision(3)} µm/px`],
   ];
-  return section("Slide", facts(pairs.filter(Boolean)), controls);
+  return facts(pairs.filter(Boolean));
 }
 
-export function gridControl(map, slide, signal, note) {
-  let grid;
-  const toggle = async () => {
+/** A checkbox that the address remembers as `name`. `show(on)` is called now and at each click. */
+export function layerSwitch(text, name, settings, show, usual = false) {
+  const on = (settings.get(name) ?? (usual ? "on" : "off")) === "on";
+  show(on);
+  return checkbox(text, on, (checked) => {
+    settings.set(name, checked ? "on" : "off");
+    show(checked);
+  });
+}
+
+export function gridControl({ map, slide, signal, settings }, note) {
+  let [grid, isOn] = [null, false];
+  const toggle = async (on) => {
+    isOn = on;
+    if (!on && !grid) return;
     try {
       grid ??= get("tiles", { slide: slide.slide_id }, signal).then(gridLayer);
       const layer = await grid;
-      if (!signal.aborted) map[input.checked ? "addLayer" : "removeLayer"](layer);
+      if (!signal.aborted) map[isOn ? "addLayer" : "removeLayer"](layer);
     } catch (error) {
       grid = null;
       if (!signal.aborted) note(`The tiles cannot be shown. ${error.message}`);
     }
   };
-  const control = checkbox(
-    `Outline the tiles taken (${slide.tiles.toLocaleString("en")})`,
-    false,
-    toggle,
-  );
-  const input = control.querySelector("input");
-  return { control, showGrid: () => input.checked || input.click() };
+  const control = layerSwitch(`Outline the tiles taken (${slide.tiles.toLocaleString("en")})`, "tiles", settings, toggle);
+  return { control, showGrid: () => isOn || control.querySelector("input").click() };
 }
 
-function heatmapControls(heatmap, { map, goTo, on }) {
+function heatmapControls(heatmap, { map, goTo, settings, on }) {
   const layer = heatLayer(heatmap);
   const opacity = h("input", { type: "range", min: 0.1, max: 1, step: 0.05, value: 0.6 });
   opacity.oninput = () => layer.setOpacity(opacity.value);
@@ -85,7 +92,6 @@ function heatmapControls(heatmap, { map, goTo, on }) {
     map.getContainer().classList.toggle("greyed", visible);
     key.hidden = !visible;
   };
-  toggle(on);
   const strongest = [...probabilities.keys()].sort((a, b) => probabilities[b] - probabilities[a]);
   const jump = (at, rank) => {
     const box = { x: coords[at][0], y: coords[at][1], width: sizes[at], height: sizes[at] };
@@ -94,7 +100,7 @@ function heatmapControls(heatmap, { map, goTo, on }) {
     });
   };
   return [
-    checkbox("Heatmap", on, toggle),
+    layerSwitch("Heatmap", "heatmap", settings, toggle, on),
     key,
     h("p.quiet", {}, `Go to the strongest tiles for ${shown}`),
     h("div.buttons.even", {}, strongest.slice(0, STRONGEST_TILES).map(jump)),
@@ -103,15 +109,18 @@ function heatmapControls(heatmap, { map, goTo, on }) {
 
 /** `view` holds the map, if the slide has one. */
 export function modelSection({ slide_id: slide }, view, signal) {
-  const content = h("div.stack", {}, h("p.quiet", {}, "Scoring…"));
-  const request = () =>
-    Promise.all([get("scores", { slide }, signal), view && get("heatmap", { slide }, signal)]);
-  const fail = (error) => fill(content, h("p.notice.error", {}, `No score. ${error.message}`));
-  patiently(request, fail, signal)
-    .then(([[score], heatmap]) =>
-      fill(content, score ? verdict(score) : noScore(), heatmap?.coords && heatmapControls(heatmap, view)),
-    )
-    .catch(fail);
+  const [said, controls] = [h("div.stack", {}, h("p.quiet", {}, "Scoring…")), h("div.stack")];
+  const fail = (error) => fill(said, h("p.notice.error", {}, `No score. ${error.message}`));
+  const ask = (path) => patiently(() => get(path, { slide }, signal), fail, signal);
+  // The heatmap depends only on the tiles, and with other tiles the whole viewer is drawn anew.
+  const draw = async () => {
+    const [score] = await ask("scores");
+    const heatmap = score && view && !controls.hasChildNodes() && (await ask("heatmap"));
+    if (signal.aborted) return;
+    fill(said, score ? verdict(score) : noScore());
+    if (heatmap?.coords) fill(controls, heatmapControls(heatmap, view));
+  };
+  follow(() => draw().catch(fail), signal);
   const { task, label } = collection.model;
-  return section(`Predicted ${task === "survival" ? "risk" : label.replaceAll("_", " ")}`, content);
+  return section(`Predicted ${task === "survival" ? "risk" : label.replaceAll("_", " ")}`, said, controls);
 }

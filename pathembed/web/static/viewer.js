@@ -1,30 +1,32 @@
 // The slide viewer: a dialog over the page, so that closing it returns to the same place.
 
-import { addressOf, place, remember } from "./address.js";
+import { place, settingsOf } from "./address.js";
 import { failureOf, get, latestOnly } from "./api.js";
-import { collection, onCollectionChange, patiently, serverAnswers } from "./collection.js";
+import { collection, follow, patiently, serverAnswers } from "./collection.js";
 import { button, byId, errorState, fill, h, own } from "./dom.js";
 import {
   boundsOf,
   boxIn,
   createMap,
   cutOut,
+  followView,
   outline,
+  redraw,
   removeMap,
   selectBoxes,
   slideLayer,
   wholeLayer,
   zoomFor,
 } from "./map.js";
-import { aboutMatch, aboutSlide, gridControl, modelSection } from "./viewer-details.js";
+import { aboutMatch, gridControl, modelSection, slideFacts } from "./viewer-details.js";
 import { tissueSection } from "./viewer-tissue.js";
 
 const POWERS = [2, 5, 10, 20, 40];
 const UNKNOWN_PATCH = { x: 0, y: 0, width: 512, height: 512 };
 const dialog = byId("viewer");
-const nextSignal = latestOnly();
+/** For the address that is open, and for the image that is drawn for it. */
+const [nextSignal, nextImageSignal] = [latestOnly(), latestOnly()];
 let map;
-let opened;
 let tissue;
 
 const note = (text) => fill(byId("viewer-note"), text && h("p", {}, text));
@@ -36,22 +38,27 @@ function arm(on) {
   byId("canvas").classList.toggle("selecting", on);
 }
 
-function reset() {
+function clear() {
+  const signal = nextImageSignal();
   if (map) removeMap(map);
-  map = opened = tissue = null;
+  map = tissue = null;
   arm(false);
+  note();
   byId("viewer-tools").hidden = true;
-  return nextSignal();
+  fill(byId("canvas"));
+  fill(byId("viewer-details"));
+  return signal;
 }
 
 export function closeViewer() {
-  reset();
+  nextSignal();
+  clear();
   dialog.close();
 }
 
 /** `asked` holds `slide`, `at` (x, y, side) for a place on it, and `view` (x, y, zoom). */
-export async function openViewer(asked, context) {
-  const [signal, id] = [reset(), asked.get("slide") ?? ""];
+export function openViewer(asked, context) {
+  const [signal, id] = [nextSignal(), asked.get("slide") ?? ""];
   const focused =
     byId("viewer-details").contains(document.activeElement) && document.activeElement.id;
   byId("viewer-close").onclick = context.leaveViewer;
@@ -60,53 +67,37 @@ export async function openViewer(asked, context) {
     if (isArmed()) byId("select-region").click();
     tissue?.stop();
   };
-  dialog.onclose = () => !dialog.open && location.hash.startsWith("#view") && context.leaveViewer();
+  dialog.onclose = () => !dialog.open && place().name === "view" && context.leaveViewer();
   fill(byId("viewer-title"), id);
-  fill(byId("canvas"));
-  fill(byId("viewer-details"));
+  clear();
   note("Opening the slide…");
   if (!dialog.open) dialog.showModal();
+  let drawn = {};
   const fail = (error) => {
-    note();
+    // An outage leaves the slide as it is.
+    if (signal.aborted || (error.passing && drawn.image)) return;
+    drawn = {};
+    clear();
+    fill(byId("viewer-title"), id);
     const retry = () => openViewer(asked, context);
     fill(byId("canvas"), errorState("The slide cannot be opened", error, retry));
   };
   const request = async () => {
     const slide = await get("slide", { slide: id }, signal);
-    return [slide, await extentOf(slide, signal)];
+    const image = JSON.stringify({ ...slide, case_id: null, metadata: null });
+    return [slide, image, image === drawn.image || (await extentOf(slide, signal))];
   };
-  try {
-    const [slide, extent] = await patiently(request, fail, signal);
-    const match = await context.match;
+  const draw = async () => {
+    const [slide, image, extent] = await patiently(request, fail, signal);
+    const match = context.findMatch && (await context.findMatch());
     if (signal.aborted) return;
-    note();
-    show(slide, extent, asked, { ...context, match }, signal);
-    opened = { slide, context };
+    const isNew = image !== drawn.image;
+    if (isNew) drawn = { image, describe: show(slide, extent, asked, context, clear()) };
+    drawn.describe(slide, match);
     const again = focused && byId(focused);
-    (again && !again.disabled ? again : (map?.getContainer() ?? byId("viewer-close"))).focus();
-  } catch (error) {
-    if (!signal.aborted) fail(error);
-  }
-}
-
-onCollectionChange(async () => {
-  const before = opened;
-  if (!before) return;
-  const now = await get("slide", { slide: before.slide.slide_id }).catch((error) => error);
-  const changed = !now.passing && JSON.stringify(now) !== JSON.stringify(before.slide);
-  if (changed && opened === before) openViewer(place().asked, before.context);
-});
-
-/** Goes to the view that the address names, and keeps the address up with pan and zoom. */
-function followView(asked, signal) {
-  const [x, y, zoom] = (asked.get("view") ?? "").split(",").map(Number);
-  if (Number.isFinite(x + y + zoom)) map.setView([y, x], zoom, { animate: false });
-  map.on("moveend", () => {
-    if (signal.aborted || place().name !== "view") return;
-    const { lng, lat } = map.getCenter();
-    asked.set("view", [Math.round(lng), Math.round(lat), +map.getZoom().toFixed(3)].join());
-    remember({}, addressOf("view", asked));
-  });
+    if (isNew) (again && !again.disabled ? again : (map?.getContainer() ?? byId("viewer-close"))).focus();
+  };
+  follow(() => draw().catch(fail), signal);
 }
 
 function placeIn(asked) {
@@ -124,15 +115,20 @@ async function extentOf(slide, signal) {
   return coords?.length ? { x: 0, y: 0, width: far(0), height: far(1) } : null;
 }
 
-function show(slide, extent, asked, { match, searchRegion }, signal) {
-  // Only an annotation's label is the hit's own. The rest may have changed since the search.
+function showTitle(slide, match) {
+  // Only an annotation's label is the hit's own.
   const annotated = match && collection.label === "label" && slide.kind !== "patch";
   const diagnosis = own((annotated ? match.hit : slide).metadata, collection.label);
   fill(
     byId("viewer-title"),
-    diagnosis && [diagnosis, " "],
+    diagnosis && [h("span", { title: diagnosis }, diagnosis), " "],
     h(diagnosis ? "span.quiet" : "span", {}, slide.slide_id),
   );
+}
+
+/** Draws the image with its tools. Returns a function that writes what is said of it. */
+function show(slide, extent, asked, { findMatch, searchRegion }, signal) {
+  const settings = settingsOf("view", { slide: [slide.slide_id], at: [asked.get("at")] }, signal);
   const mappable = extent && slide.kind !== "patch";
   byId("viewer-tools").hidden = false;
   byId("select-region").hidden = !mappable;
@@ -147,22 +143,33 @@ function show(slide, extent, asked, { match, searchRegion }, signal) {
     });
     fill(byId("canvas"), element);
     map = createMap(element, extent, slide.mpp);
-    grid = mappable && slide.tiles > 0 && gridControl(map, slide, signal, note);
+    grid = mappable && slide.tiles > 0 && gridControl({ map, slide, signal, settings }, note);
     showImage(slide, extent, signal, () => grid && grid.showGrid());
     showZooms(slide, extent);
   } else {
     note("This slide was imported without its image or its tiles’ positions.");
   }
-  if (mappable && slide.tiles > 0) tissue = allowBoxes(slide, extent, signal);
+  if (mappable && slide.tiles > 0) tissue = allowBoxes({ map, slide, signal, settings }, extent);
   if (mappable) allowRegions(extent, (box) => searchRegion(slide, box));
   const goTo = placeMarker(slide);
   if (mappable && placeIn(asked)) goTo(placeIn(asked));
-  if (map) followView(asked, signal);
-  const about = aboutSlide(slide, grid && grid.control);
+  if (map) followView(map, settings);
   // A hit is opened for its tissue, so the heatmap starts off and the model comes last.
-  const view = mappable && { map, goTo, on: !match };
+  const view = mappable && { map, goTo, settings, on: !findMatch };
   const model = collection.model && slide.tiles > 0 && modelSection(slide, view, signal);
-  fill(byId("viewer-details"), match ? [aboutMatch(match), about, model] : [model, about], tissue?.section);
+  const [ranked, facts] = [h("div"), h("div")];
+  const about = h("section", {}, h("h2", {}, "Slide"), facts, grid && grid.control);
+  fill(byId("viewer-details"), findMatch ? [ranked, about, model] : [model, about], tissue?.section);
+  let written;
+  return (now, match) => {
+    showTitle(now, match);
+    fill(facts, slideFacts(now));
+    if (match) settings.set("hit", match.hit.rank);
+    // A panel that would be the same stays, and so keeps the focus.
+    const panel = JSON.stringify(match && { ...match, pictures: null });
+    if (panel !== written) fill(ranked, match && aboutMatch(match));
+    written = panel;
+  };
 }
 
 /** A function that goes to a box and outlines it, with some of its surroundings in view. */
@@ -196,7 +203,7 @@ function showImage(slide, extent, signal, withoutImage) {
     mending = false;
     note();
     whole.setUrl(backdrop).addTo(map);
-    if (pieces) pieces.redraw();
+    if (pieces) redraw(pieces, map);
   };
   whole.on("error", () => whole.remove() && mend(backdrop));
   if (pieces) pieces.on("tileerror", ({ tile }) => mend(tile.src));
@@ -212,13 +219,13 @@ function showZooms({ mpp }, extent) {
   );
 }
 
-function allowBoxes({ slide_id: slide }, extent, signal) {
+function allowBoxes(view, extent) {
   const onDraw = (on) => {
     arm(false);
     byId("canvas").classList.toggle("selecting", on);
     note(on && "Drag boxes over the tissue that you named.");
   };
-  return tissueSection({ map, slide, signal, onDraw, inView: () => boxIn(map.getBounds(), extent) });
+  return tissueSection({ ...view, onDraw, inView: () => boxIn(map.getBounds(), extent) });
 }
 
 function allowRegions(extent, search) {
