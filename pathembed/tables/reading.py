@@ -169,7 +169,8 @@ def _grouped_names(upper: list[str], lower: list[str], *, always: bool = False) 
 
 def _header(cells: list[str]) -> list[str]:
     names = [column_name(cell) for cell in cells]
-    return [name if ALIASES.get(name) in (None, *names) else ALIASES[name] for name in names]
+    aliases = {alias: name for alias, name in ALIASES.items() if name not in names}
+    return [aliases.get(name, name) for name in names]
 
 
 def _table(path: Path, header: list[str], lines: Iterable[Line], *, decimal_comma: bool) -> Table:

@@ -207,7 +207,7 @@ def test_loading_and_errors_are_shown_and_recovered_from(open_page, site):
     button(page, "Try again").click()
     first_hit_is(page, "c", 672, 448)
     page.goto(view(site, "missing"))
-    expect(page.locator("#viewer").get_by_role("alert")).to_contain_text("no slide 'missing'")
+    expect(page.locator("#canvas").get_by_role("alert")).to_contain_text("no slide 'missing'")
 
 
 @BOTH_SIZES
