@@ -13,6 +13,7 @@ from pathembed.export.repository.entry import copy_entry, list_entries, staging
 from pathembed.mil.scorer import hospital_hash, patient_hashes, slide_hash
 from tests.support.cohorts import needle_cohort
 from tests.support.collections import make_collection, random_bags
+from tests.support.damage import flip_vector
 from tests.support.models import tiny_entry
 
 
@@ -40,7 +41,7 @@ def test_a_study(tmp_path, monkeypatch):
         train()
 
 
-def test_the_model_in_a_study_names_nobody_and_scores_alone(tmp_path):
+def test_the_model_in_a_study_names_nobody_and_scores_alone(tmp_path, caplog):
     cohort = needle_cohort(tmp_path / "cohort", cases=8, prefix="Smith")
     study = pathembed.train_mil(cohort.folder, label="grade", out=tmp_path / "m", folds=2, epochs=1)
     shared = shutil.copytree(study.shareable, tmp_path / "shared")
@@ -50,6 +51,10 @@ def test_the_model_in_a_study_names_nobody_and_scores_alone(tmp_path):
     scores = pathembed.score_slides(cohort.folder, shared)
     assert scores == pathembed.score_slides(cohort.folder, study.model)
     assert all(score.trained_on for score in scores)
+    others = needle_cohort(tmp_path / "others", cases=8, prefix="Smith", seed=3).folder
+    assert pathembed.score_slides(others, study.model, label="grade").summary is None
+    pathembed.score_slides(others, shared, label="grade")
+    assert "not their patients" in caplog.text
 
 
 @pytest.mark.parametrize("format", ["trident", "clam", "stamp"])
@@ -63,6 +68,9 @@ def test_a_dump(tmp_path, format):
     check_replacing(tmp_path / "out", partial(dump, first), partial(dump, other))
     with pytest.raises(UsageError, match="another table"):
         dump(other, slide_ids="a")
+    before = contents(tmp_path / "out")
+    flip_vector(other, "a")
+    assert dump(other).failed and contents(tmp_path / "out") == before
 
 
 def test_a_tissue_model(tmp_path, monkeypatch):
@@ -79,8 +87,10 @@ def test_a_tissue_model(tmp_path, monkeypatch):
 
 def test_an_encoder(tmp_path):
     export = partial(pathembed.export_encoder, repository=tmp_path / "models", name="ours")
-    graphs = (tiny_entry(tmp_path / str(seed), seed=seed).onnx_path for seed in (0, 1))
+    graphs = [tiny_entry(tmp_path / str(seed), seed=seed).onnx_path for seed in (0, 1)]
     check_replacing(tmp_path / "models/ours", *(partial(export, graph) for graph in graphs))
+    (tmp_path / "models/ours/config.pbtxt").write_text("# tuned")
+    assert (export(graphs[1]).path / "config.pbtxt").read_text() == "# tuned"
 
 
 @pytest.mark.parametrize("renames", range(4))

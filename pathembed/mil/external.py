@@ -113,6 +113,11 @@ def _caveats(scores: Sequence[Score], scorer: Scorer) -> Iterator[str]:
             f"{seen} of these {len(labelled)} scores count in no metric, as the model was trained "
             "on their cases, or on others with their ids."
         )
+    if not scorer.knows_ids:
+        yield (
+            "The model is apart from its study, and so knows its training slides but not their "
+            "patients. The metrics hold only if none of these patients was among those."
+        )
     absent = sorted(set(scorer.classes) - {score.label for score in counted})
     if scorer.task == "classify" and absent:
         yield f"No label is {some_names(absent)}, which the metrics leave out."

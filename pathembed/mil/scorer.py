@@ -36,6 +36,7 @@ _SAME_ENCODER_ADVICE = Message(
     "If you know that one encoder made both in the same way, add {same_encoder}."
 )
 _CONTENT_ROWS = 64
+_IDS_APART_FROM_FORMAT = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,8 +70,9 @@ class Scorer:
         self.positive_index = None if model.positive is None else self.classes.index(model.positive)
         self.task, self.event, self.by = model.task, model.event, model.by
         self.recipe = Recipe.from_json(json.dumps(model.recipe))
-        self.training = model.training
+        self.training, self.fingerprint = model.training, model.fingerprint
         self.seen = frozenset([*model.seen, *entry.seen_ids])
+        self.knows_ids = bool(entry.seen_ids) or entry.format_version < _IDS_APART_FROM_FORMAT
         self.tissue = TissueChoice.from_json(model.tissue, entry.path) if model.tissue else None
         self.comparators = Comparators.from_json(model.comparators) if model.comparators else None
         self._model, self._entry = model, entry

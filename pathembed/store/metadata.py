@@ -27,13 +27,17 @@ def update_metadata(collection: Path | str, table: AnyTable, *, key: str | None 
     """
     opened = Collection(collection)
     slides, rows = opened.known_slides(), read_metadata(table, key)
-    join = join_metadata(
-        rows,
-        {slide.slide_id: slide.path for slide in slides},
-        {slide.slide_id: slide.case_id for slide in slides},
-        key,
-        {slide.slide_id: hospital_of_slide(slide) for slide in slides},
-    )
+    paths = {slide.slide_id: slide.path for slide in slides}
+    with opened.catalogue() as catalogue:
+        failed = {failure.slide_id: failure.path for failure in failed_inputs(catalogue)}
+    # A slide that failed takes its patient from the table too, so that `remove` finds it.
+    named = rows_naming(rows, failed, key)
+    if named and len(named) == len(rows.rows) and not rows_naming(rows, paths, key):
+        join = Join({}, [], list(paths))
+    else:
+        cases = {slide.slide_id: slide.case_id for slide in slides}
+        hospitals = {slide.slide_id: hospital_of_slide(slide) for slide in slides}
+        join = join_metadata(rows, paths, cases, key, hospitals)
     if not isinstance(table, Path | str):
         for slide in slides:
             # A DataFrame from `Atlas.slides()` has our own column `tiles`, which is not metadata.
@@ -46,11 +50,9 @@ def update_metadata(collection: Path | str, table: AnyTable, *, key: str | None 
     with opened.catalogue(write=True) as catalogue:
         for slide_id, columns in join.values.items():
             catalogue.update_slide(slide_id, columns)
-        # A slide that failed takes its patient from the table too, so that `remove` finds it.
-        failed = failed_inputs(catalogue)
-        named = rows_naming(rows, {failure.slide_id: failure.path for failure in failed}, key)
+        failures = (each for each in failed_inputs(catalogue) if each.slide_id in named)
         note_failures(
-            catalogue, [with_patient(each, named.get(each.slide_id, {})) for each in failed], ()
+            catalogue, [with_patient(each, named[each.slide_id]) for each in failures], ()
         )
         catalogue.save_copy()
     warn_about(

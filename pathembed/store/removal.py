@@ -118,10 +118,10 @@ def _erase(
         if not erases_in_place(opened):
             erase(opened)
     writer.purge()
-    for file in files_naming(opened, {*cases, *(begun | named).values()} - {*remaining.values()}):
-        writer.rewrite(file)
     erase_orphaned_pictures(opened)
     erase_derived(opened, (begun | named).keys() - remaining.keys())
+    for file in files_naming(opened, {*cases, *(begun | named).values()} - {*remaining.values()}):
+        writer.rewrite(file)
     if indexed:
         update_index_with_bar(opened, rebuild=False, progress=progress)
     if placement_of(opened).server:

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator, Sequence, Set
 from contextlib import suppress
 
-from pathembed.errors import DamagedFileError, UnusableFileError
+from pathembed.errors import CollectionError, DamagedFileError, UnusableFileError
 from pathembed.store.boxes import read_boxes_of
 from pathembed.store.catalogue import TISSUE_MODEL
 from pathembed.store.collection import Collection
@@ -17,6 +17,7 @@ from pathembed.support.files import files_in
 from pathembed.tables.cohort import beginnings, spelling
 
 log = logging.getLogger(__name__)
+_OWN_CLASSES = "own_tissue_classes"
 
 
 def patient_of_failure(failure: FailedInput, cases: Set[str]) -> str:
@@ -61,32 +62,50 @@ def _holds_measures(archive: bytes) -> bool:
     return all(name in archive for name in (b"subject.npy", b"thumbnail.npy", b"focus.npy"))
 
 
+def note_own_classes(collection: Collection, classes: Sequence[str]) -> None:
+    """Remember which classes of a tissue model come from these slides, as their boxes may go."""
+    wanted = set(map(spelling, classes))
+    own = wanted - _held_by_none(collection, collection.known_slides(), wanted)
+    with collection.catalogue(write=True) as catalogue:
+        catalogue.set_setting(_OWN_CLASSES, json.dumps(sorted(own)))
+
+
 def forget_tissue_model_of(collection: Collection, leaving: Set[str]) -> None:
-    """Drop the tissue model if only the `leaving` slides have one of its classes."""
+    """Drop the tissue model if a class came from slides here, and none that stays has it."""
     with collection.catalogue() as catalogue:
-        stored = catalogue.setting(TISSUE_MODEL)
+        stored, own = catalogue.setting(TISSUE_MODEL), catalogue.setting(_OWN_CLASSES)
     if not stored:
         return
-    slides = collection.known_slides()
-    theirs = set().union(*_names(collection, [each for each in slides if each.slide_id in leaving]))
-    theirs &= set(map(spelling, json.loads(stored)["classes"]))
-    for names in _names(collection, [each for each in slides if each.slide_id not in leaving]):
-        if not (theirs := theirs - names):
-            break
-    if theirs:
+    classes, slides = set(map(spelling, json.loads(stored)["classes"])), collection.known_slides()
+    theirs = classes - _held_by_none(
+        collection, [each for each in slides if each.slide_id in leaving], classes
+    )
+    staying = [each for each in slides if each.slide_id not in leaving]
+    if _held_by_none(collection, staying, theirs | set(json.loads(own or "[]"))):
         with collection.catalogue(write=True) as catalogue:
             catalogue.set_setting(TISSUE_MODEL, None)
+            catalogue.set_setting(_OWN_CLASSES, None)
         log.warning(
-            "The tissue model had a class that only these slides have, so it is erased too. "
+            "The tissue model has a class that no remaining slide has, so it is erased too. "
             "Run `pathembed tissue train` and `tissue map` again."
         )
+
+
+def _held_by_none(
+    collection: Collection, slides: Sequence[SlideInfo], classes: set[str]
+) -> set[str]:
+    for names in _names(collection, slides):
+        if not (classes := classes - names):
+            break
+    return classes
 
 
 def _names(collection: Collection, slides: Sequence[SlideInfo]) -> Iterator[set[str]]:
     """For each slide, the texts from which a class of tissue can get its name."""
     for slide in slides:
         names = {slide.slide_id, slide.case_id}
-        names |= {box.label for box in read_boxes_of(collection, slide.slide_id)}
+        with suppress(CollectionError):
+            names |= {box.label for box in read_boxes_of(collection, slide.slide_id)}
         if isinstance(slide, StoredSlide):
             names |= set(slide.metadata.values())
             with suppress(UnusableFileError):

@@ -242,19 +242,24 @@ class Writer:
         return bool(kept)
 
     def rewrite(self, file: StoredFile) -> None:
-        """Write a file again, so that its header has the catalogue's cases."""
+        """Write a file again, so that its header has the catalogue's cases. Damaged slides go."""
         with self.collection.catalogue() as catalogue:
             slides = catalogue.slides(file_key=file.key)
-        if slides[0].kind == "patch":
-            self._keep_intact_patches(file)
-            return
         path = self.collection.features_folder / file.name
-        provenance, tiles = read_with_retry(
-            path, lambda reader: (reader.provenance(), reader.read(slice(None)))
-        )
-        header = write_features(path, provenance, [slides[0].info()], tiles)
-        with self.collection.catalogue(write=True) as catalogue:
-            catalogue.add_file(file.name, header, file_stamp(path))
+        if slides[0].kind != "patch":
+            with suppress(DamagedFileError):
+                provenance, tiles = read_with_retry(
+                    path, lambda reader: (reader.provenance(), reader.read(slice(None)))
+                )
+                header = write_features(path, provenance, [slides[0].info()], tiles)
+                with self.collection.catalogue(write=True) as catalogue:
+                    catalogue.add_file(file.name, header, file_stamp(path))
+                return
+            log.warning("%s has damaged features, so embed it again.", slides[0].slide_id)
+        elif self._keep_intact_patches(file):
+            return
+        path.unlink()
+        self._forget(file)
 
     def _intact_header(self, path: Path) -> FeatureHeader | None:
         """The header of a file that is whole and of this collection's recipe."""

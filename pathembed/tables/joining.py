@@ -24,7 +24,14 @@ from pathembed.tables.cohort import (
     tcga_patient,
 )
 from pathembed.tables.frames import Rows, Tabular, is_frame, table_of_frame
-from pathembed.tables.reading import ALIASES, NoHeaderError, Table, column_name, read_table
+from pathembed.tables.reading import (
+    ALIASES,
+    MAX_CELLS,
+    NoHeaderError,
+    Table,
+    column_name,
+    read_table,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -172,6 +179,14 @@ def join_metadata(
             slide_ids = _of_own_hospital(row, column, slide_ids, twins, hospitals or {})
         if not slide_ids:
             unmatched.append(row[column] or f"line {line}")
+        # A case's row is stored with each of its slides or patches.
+        if (len(values) + len(slide_ids)) * len(row) > MAX_CELLS and not values.keys() >= {
+            *slide_ids
+        }:
+            raise TableError(
+                f"{table.path} would give its slides more than {MAX_CELLS:,} cells, the limit for "
+                "a table. Keep only the columns that you will filter by or learn."
+            )
         for slide_id in slide_ids:
             columns = _columns(row, column, role)
             if case := columns.get("case_id"):
@@ -179,7 +194,9 @@ def join_metadata(
             first = values.setdefault(slide_id, columns)
             first_line = first_lines.setdefault(slide_id, line)
             differing = [
-                name for name in columns if name != column and _differ(first[name], columns[name])
+                name
+                for name in (() if first is columns else columns)
+                if name != column and _differ(first[name], columns[name])
             ]
             # GDC gives a patient a row for each treatment and diagnosis.
             if differing and column not in GDC_PATIENT_COLUMNS:

@@ -17,6 +17,7 @@ from pathembed.store.catalogue import TISSUE_MODEL
 from pathembed.store.collection import Collection
 from pathembed.store.recipe import Recipe
 from pathembed.store.snapshot import Snapshot
+from pathembed.store.traces import note_own_classes
 from pathembed.support.arrays import Mask, Vectors
 from pathembed.support.text import brief, some_names
 from pathembed.tables.cells import plain
@@ -145,6 +146,7 @@ class TissueChoice:
 
 def store_model(collection: Collection, model: TissueModel) -> None:
     """Store the model in a collection, where it then classifies present and future tiles."""
+    note_own_classes(collection, model.classes)
     with collection.catalogue(write=True) as catalogue:
         catalogue.set_setting(TISSUE_MODEL, json.dumps(model.to_json()))
         catalogue.save_copy()

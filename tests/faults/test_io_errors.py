@@ -13,7 +13,7 @@ from tests.support.writing_commands import COMMANDS, prepare
 ROOT = Path(__file__).parents[2]
 EVERY = 10**6
 SOME = {"remove": 80, "metadata": 20, "merge": 20, "import": 20, "dump": 10, "mil train": 4}
-SOME |= {"reindex": 10, "export over": 4}
+SOME |= {"reindex": 6, "export over": 15}
 
 
 @pytest.fixture(scope="module")

@@ -11,6 +11,7 @@ from pathembed.store.collection import Collection
 from pathembed.store.exchange.merging import Destination
 from pathembed.store.writer import Writer
 from tests.support.collections import make_collection, random_bags
+from tests.support.damage import flip_vector
 from tests.support.models import tiny_entry
 from tests.support.slides import tissue_image, write_svs
 
@@ -82,7 +83,8 @@ def test_an_interrupted_merge_or_embed_leaves_no_picture(embed, monkeypatch):
     assert [path.name for path in (atlas / "pictures").iterdir()] == ["mine.jpg"]
 
 
-def test_a_class_of_tissue_goes_with_the_last_patient_who_has_it(tmp_path):
+@pytest.mark.parametrize("boxes", ["kept", "deleted", "damaged"])
+def test_a_class_of_tissue_goes_with_the_last_patient_who_has_it(tmp_path, boxes):
     collection = make_collection(atlas := tmp_path / "atlas", random_bags(dict.fromkeys("abc", 30)))
     for slide, rare in zip(collection.slides(), ("tumour", "tumour", "Smith's"), strict=True):
         add_box(collection, slide, Box(0, 0, 2240, 224), "stroma")
@@ -90,6 +92,10 @@ def test_a_class_of_tissue_goes_with_the_last_patient_who_has_it(tmp_path):
     pathembed.map_tissue(atlas, pathembed.train_tissue(atlas, out=tmp_path / "model").model)
     pathembed.remove(atlas, "a", cases=True)
     assert "tissue_class" in pathembed.open(atlas).tiles("b")
+    if boxes == "deleted":
+        collection.boxes_path("c").unlink()
+    elif boxes == "damaged":
+        collection.boxes_path("c").write_text("{")
     pathembed.remove(atlas, "c", cases=True)
     assert naming(atlas, "Smith") == []
 
@@ -107,3 +113,22 @@ def test_work_that_began_before_the_removal_stores_nothing(embed, monkeypatch):
     assert measures_of(snapshot, read_slides=True)[0]
     assert snapshot.stored("late-1", lambda: {"names": np.frombuffer(b"Smith", np.uint8)})
     assert naming(collection.folder, "Smith") == []
+
+
+def test_a_damaged_slide_that_was_the_patients_does_not_stop_it(embed, tmp_path):
+    atlas = embed({"a": "Smith", "b": "Smith", "a-bad": ""})
+    for row in ("a,Jones", "a-bad,Smith"):
+        (tmp_path / "more.csv").write_text(f"slide_id,case_id\n{row}\n")
+        pathembed.update_metadata(atlas, tmp_path / "more.csv")
+    flip_vector(atlas, "a")
+    assert set(pathembed.remove(atlas, "Smith", cases=True)) == {"b", "a-bad"}
+    assert naming(atlas, "Smith") == []
+
+
+def test_a_failed_slide_stays_with_its_patient_through_a_merge(embed):
+    atlas, york = (
+        embed({"a": "Smith"}),
+        embed({"b": "Jones", "y": "Smith", "z-bad": "Smith"}, "York"),
+    )
+    pathembed.merge(york, atlas, shared_ids="different")
+    assert set(pathembed.remove(atlas, "York:Smith", cases=True)) == {"y", "z-bad"}

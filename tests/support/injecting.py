@@ -12,6 +12,8 @@ from pathlib import Path
 from click.testing import CliRunner
 
 from pathembed.cli.main import main
+from pathembed.errors import PathembedError
+from pathembed.export import encoder
 from tests.support.writing_commands import COMMANDS, outcome
 
 FAULTS = ctypes.CDLL(None)
@@ -19,11 +21,30 @@ NEVER = 10**9
 NEW = ("imported", "out")
 
 
+class InThisProcess:
+    """For an export's child process, whose reads and writes would otherwise meet no fault."""
+
+    def __init__(self, **_):
+        pass
+
+    def call(self, job):
+        try:
+            return job()
+        except (PathembedError, OSError):
+            raise
+        except Exception as error:
+            raise RuntimeError(repr(error)) from None
+
+    def close(self):
+        pass
+
+
 def run(words, root, call=NEVER, kills=False):
     """In a fork, which has imported everything. Gives the status, the output and the calls."""
     reading, writing = os.pipe()
     if not (child := os.fork()):
         os.chdir(root)
+        encoder.Worker = InThisProcess
         FAULTS.arm(bytes(root), ctypes.c_long(call), kills)
         # The library sees only whole paths.
         words = [str(root / it) if (root / it).exists() or it in NEW else it for it in words]

@@ -142,3 +142,11 @@ def test_numbered_cases_are_not_taken_for_the_slides_with_their_numbers(joined):
 def test_a_patients_row_need_not_stand_above_its_slides(joined):
     text = "patient,stage\np1_a.tif,x\np2_a.tif,y\np1.zip,pN0\np2.zip,pN1"
     assert joined(text, ["p1_a", "p2_a"]) == [("p1", "x"), ("p2", "y")]
+
+
+def test_a_cases_row_counts_for_each_of_its_slides(joined, monkeypatch):
+    slides = list("abcdef")
+    joined("slide_id,case_id,stage\n" + "".join(f"{it},1,x\n" for it in slides), slides)
+    monkeypatch.setattr("pathembed.tables.joining.MAX_CELLS", 10)
+    with pytest.raises(TableError, match="more than 10 cells"):
+        joined("case_id,stage\n1,A", slides)

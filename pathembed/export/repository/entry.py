@@ -195,6 +195,12 @@ def publish(staged_onnx: Path, description: ModelDescription, *, overwrite: bool
         )
     if not overwrite:
         require_free(target, description.fingerprint)
+        # The same entry stays as it is, with what has been done to its config since.
+        with suppress(ModelError):
+            if is_entry(target) and (same := open_entry(target)).description == description:
+                same.verify()
+                if files.exists(target / CONFIG_FILE):
+                    return same
     (staged / DESCRIPTION_FILE).write_text(description.to_json(indent=2) + "\n")
     record_checksums(staged)
     is_int8 = description.precision == "int8"

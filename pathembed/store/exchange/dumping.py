@@ -100,7 +100,9 @@ def dump_features(
     name = name_for_stamp(source.recipe.encoder, source.recipe.dim)
     if format == "stamp" and name != source.recipe.encoder:
         log.warning("For STAMP, these features of %s are named %s.", source.recipe.encoder, name)
-    write_csv(folder / _TABLE, *_table(written, format))
+    # A slide that failed keeps its row if an earlier dump has left its file.
+    present = [slide for slide in slides if all(map(exists, _writers(slide, folder, format)))]
+    write_csv(folder / _TABLE, *_table(present, format))
     return Transfer(
         embedded=len(written),
         skipped=0,

@@ -156,10 +156,15 @@ def _copy_notes(destination: Destination, source: Collection, slides: Sequence[S
         if ours and same_scan and (boxes := read_boxes_of(source, slide.slide_id)):
             adopt_boxes(target, ours, boxes)
     with source.catalogue() as catalogue:
-        failed = failed_inputs(catalogue)
+        failed, former = failed_inputs(catalogue), catalogue.case_ids()
         tissue_model = catalogue.setting(TISSUE_MODEL)
+    cases = {former.get(slide.slide_id): slide.case_id for slide in slides}
+    absent = [
+        replace(failure, case_id=cases.get(failure.patient, failure.case_id))
+        for failure in failed
+        if failure.slide_id not in destination.known
+    ]
     with target.catalogue(write=True) as catalogue:
-        absent = [failure for failure in failed if failure.slide_id not in destination.known]
         note_failures(catalogue, absent, [slide.slide_id for slide in destination.added])
         catalogue.set_setting(TISSUE_MODEL, catalogue.setting(TISSUE_MODEL) or tissue_model)
 

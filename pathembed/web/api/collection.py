@@ -78,12 +78,16 @@ class Overview:
 
 @dataclass(frozen=True)
 class Health:
-    """`version` is the collection's revision, which every write raises."""
+    """`version` is the collection's revision, which every write raises.
+
+    `setup` changes if the server is started with another model or label.
+    """
 
     status: Literal["ok"]
     encoder: str
     tiles: int
     version: str
+    setup: str
 
 
 @router.get("/collection")
@@ -115,7 +119,9 @@ def describe_collection(atlas: TheAtlas) -> Overview:
 def health(atlas: TheAtlas) -> Health:
     """Answers if the catalogue can be read."""
     snapshot = atlas.collection.snapshot()
-    return Health("ok", atlas.recipe.encoder, int(snapshot.tiles.sum()), str(snapshot.revision))
+    setup = f"{atlas.label} {atlas.classifier and atlas.classifier.scorer.fingerprint}"
+    tiles = int(snapshot.tiles.sum())
+    return Health("ok", atlas.recipe.encoder, tiles, str(snapshot.revision), setup)
 
 
 def columns_of(collection: Collection) -> list[Column]:

@@ -166,7 +166,10 @@ async function draw(signal) {
     await onceShown(byId("plot"));
     if (signal.aborted) return;
     const layout = JSON.stringify([points.places, points.owners, points.slides.map((it) => it.slide_id)]);
+    const content = JSON.stringify([points.version, collection.columns, collection.tissue_classes, collection.label]);
     if (layout !== drawn?.layout) layOut(points, layout);
+    if (content === drawn.content) return;
+    drawn.content = content;
     drawn.points = points;
     const isSample = wanted.of === "tiles" && points.owners.length < collection.tiles;
     fill(byId("map-count"), isSample && "A sample of ", counted(points.owners.length));

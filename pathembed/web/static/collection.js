@@ -52,7 +52,9 @@ export async function patiently(attempt, onWait, signal) {
 export async function refreshCollection() {
   let outage = null;
   try {
-    const { version } = await get("health", {}, AbortSignal.timeout(PATIENCE_MS));
+    const { version, setup } = await get("health", {}, AbortSignal.timeout(PATIENCE_MS));
+    collection.setup ??= setup;
+    if (setup !== collection.setup) location.reload();
     if (version !== collection.revision) {
       Object.assign(collection, await get("collection"), { revision: version });
       changes.dispatchEvent(new Event("change"));

@@ -102,6 +102,7 @@ async function search(signal) {
   const fail = (error) => {
     if (signal.aborted) return;
     answer = null;
+    fill(byId("query-strip"));
     const retry = () => start(shown.address);
     showTrouble("No results", errorState("The search failed", error, retry));
   };

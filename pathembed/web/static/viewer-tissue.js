@@ -3,7 +3,7 @@
 import { discard, get, latestOnly, post } from "./api.js";
 import { collection, follow, onCollectionChange, patiently } from "./collection.js";
 import { swatch } from "./colouring.js";
-import { button, fill, h } from "./dom.js";
+import { announce, button, fill, h } from "./dom.js";
 import { boundsOf, classLayer, namedOutline } from "./map.js";
 import { layerSwitch } from "./viewer-details.js";
 
@@ -86,9 +86,14 @@ export function tissueSection(view) {
   /** `undo(boxes)` is the request that takes it back, given the list after it. */
   function change(request, done, undo) {
     fill(trouble);
-    inTurn(request, (boxes) =>
-      fill(undoing, h("span.quiet", {}, done), undo && button("Undo", () => change(() => undo(boxes), "Undone."))),
-    );
+    fill(undoing);
+    const offerUndo = (boxes) =>
+      fill(undoing, h("span.quiet", {}, done), undo && button("Undo", () => change(() => undo(boxes), "Undone.")));
+    const tellIfLeft = (error) => {
+      if (signal.aborted) announce(error.message, { problem: `The boxes of ${slide} are not changed.` });
+      throw error;
+    };
+    inTurn(() => request().catch(tellIfLeft), offerUndo);
   }
 
   const store = (box, label) => post("boxes", [["region", box], ["label", label]], undefined, { slide });

@@ -1,3 +1,4 @@
+import errno
 import json
 import logging
 from dataclasses import replace
@@ -97,3 +98,13 @@ def test_the_fingerprint_follows_values_and_settings_but_not_order():
     assert base == fingerprint([second, first], {"pooling": "average"})
     assert base != fingerprint([first, second + 1e-9], {"pooling": "average"})
     assert base != fingerprint([first, second], {"pooling": "class token"})
+
+
+def test_a_copy_that_cannot_be_written_names_the_folder(tmp_path, monkeypatch):
+    def fail(source, target):
+        raise OSError(errno.ENOSPC, "No space left on device", source, None, target)
+
+    entry = tiny_entry(tmp_path / "models")
+    monkeypatch.setattr("shutil.copyfile", fail)
+    with pytest.raises(OSError, match="other cannot be written to: its disk is full"):
+        copy_entry(entry, tmp_path / "other")
