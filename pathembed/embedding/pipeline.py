@@ -43,6 +43,8 @@ _RESULTS_PER_THREAD = 4
 # Patches are saved after this long, or after this share of the run so far if that is longer. So a
 # kill costs little, and a long run still makes few files.
 _SAVE_PATCHES_S, _SAVE_PATCHES_SHARE = 2, 0.1
+# Only whole blocks are saved, and a CPU would take much longer than that for a full one.
+_CPU_PATCH_BLOCK = 32
 
 
 @dataclass(frozen=True)
@@ -180,11 +182,10 @@ class Pipeline:
             running = _RunningJob(item)
             yield running, None  # So that a job without blocks gets its file too.
             if isinstance(item, PatchJob):
-                for start in range(0, len(item.infos), size):
-                    yield (
-                        running,
-                        submit(self._encode_patch_block, item, slice(start, start + size)),
-                    )
+                step = min(size, _CPU_PATCH_BLOCK) if self.encoder.device == "cpu" else size
+                for start in range(0, len(item.infos), step):
+                    rows = slice(start, start + step)
+                    yield running, submit(self._encode_patch_block, item, rows)
             elif isinstance(item, PlannedSlide):
                 for rows in split_blocks(item.tiles, size):
                     if not running.failed.is_set():
