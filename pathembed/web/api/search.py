@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import numpy as np
 from fastapi import APIRouter, File, Request, Response, UploadFile
-from pydantic import BaseModel, ConfigDict, Field, Json, WithJsonSchema, field_validator
+from pydantic import BaseModel, ConfigDict, Field, Json, field_validator
 
 from pathembed.errors import UsageError
 from pathembed.retrieval.hits import By, Suggestion
@@ -50,7 +50,6 @@ _ITEMS_APART = {
         }
     }
 }
-_BLANK_TEXT = {"type": "string", "examples": [""]}
 _FILES = {
     "html": ("consult.html", "text/html"),
     "csv": ("hits.csv", "text/csv"),
@@ -80,8 +79,8 @@ class QueryForm(BaseModel):
     k: int = Field(10, ge=1, le=1000)
     by: By = "tile"
     where: list[str] = Field([], description="Filters, such as `site=lip,palate` or `age>=40`.")
-    # As text, or /docs would fill in an object and send its keys as fields.
-    condition: list[Annotated[Json[Condition], WithJsonSchema(_BLANK_TEXT)]] = Field(
+    # Without the example, /docs would fill in an object and send its keys as fields.
+    condition: list[Annotated[Json[Condition], Field(examples=[""])]] = Field(
         [],
         description="`where` for any column name, as JSON: "
         '`{"column": "age", "operator": ">=", "value": "40"}`.',
