@@ -60,10 +60,15 @@ def save_arrays(path: Path, subject: str, arrays: Arrays) -> None:
         np.savez(file, allow_pickle=False, subject=subject, **arrays)
 
 
-def cached_arrays(path: Path, subject: str, compute: Callable[[], Arrays]) -> Arrays:
-    """Load the arrays, or compute and save them. In a read-only folder they are not saved."""
+def cached_arrays(
+    path: Path,
+    subject: str,
+    compute: Callable[[], Arrays],
+    save: Callable[[Path, str, Arrays], None] = save_arrays,
+) -> Arrays:
+    """Load the arrays, or compute and `save` them. In a read-only folder they are not saved."""
     if (arrays := load_arrays(path, subject)) is None:
         arrays = compute()
         with suppress(OSError):
-            save_arrays(path, subject, arrays)
+            save(path, subject, arrays)
     return arrays

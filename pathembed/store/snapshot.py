@@ -12,7 +12,7 @@ from typing import TypeVar
 import numpy as np
 
 from pathembed.errors import CollectionError
-from pathembed.store.cache import Arrays, Cache, load_arrays, save_arrays
+from pathembed.store.cache import Arrays, Cache, cached_arrays, save_arrays
 from pathembed.store.catalogue import LAST_ERASED
 from pathembed.store.layout import Layout
 from pathembed.store.recipe import Recipe
@@ -80,11 +80,11 @@ class Snapshot:
         return self.cached((name, subject), lambda: self.cached_file(path, subject, compute))
 
     def cached_file(self, path: Path, subject: str, compute: Callable[[], Arrays]) -> Arrays:
-        """The arrays in a file, computed and saved if they are not there."""
-        if (arrays := load_arrays(path, subject)) is None:
-            arrays = compute()
-            self.keep(path, partial(save_arrays, path, subject, arrays))
-        return arrays
+        """`cached_arrays`, for a file that must not outlast a removed slide."""
+        return cached_arrays(path, subject, compute, self._save)
+
+    def _save(self, path: Path, subject: str, arrays: Arrays) -> None:
+        self.keep(path, partial(save_arrays, path, subject, arrays))
 
     def keep(self, path: Path, write: Callable[[], None]) -> None:
         """Write a derived file, unless the folder is read-only or a slide has since been removed.

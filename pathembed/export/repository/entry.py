@@ -160,9 +160,8 @@ def unused_name(repository: Path, name: str, fingerprint: str) -> str:
 def require_free(path: Path, fingerprint: str | None) -> None:
     """Refuse to put a model in the place of another one."""
     if is_entry(path):
-        stored = (path / DESCRIPTION_FILE).read_bytes()
         with suppress(ModelError):
-            if ModelDescription.from_json(stored, origin=str(path)).fingerprint == fingerprint:
+            if open_entry(path).description.fingerprint == fingerprint:
                 return
         raise would_replace(path, "another model", Message("{name}"))
 

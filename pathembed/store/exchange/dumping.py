@@ -79,16 +79,16 @@ def dump_features(
     if folder.resolve() == source.features_folder.resolve():
         raise UsageError(f"{folder} holds the collection's own files. Choose another folder.")
     slides = source.slides(slide_ids)
-    if not overwrite:
-        _require_nothing_replaced(source, slides, folder, format)
+    finished = set() if overwrite else _finished_files(source, slides, folder, format)
     written, failed, unplaced = [], [], []
     for slide in progress_bar(slides, desc="Writing", unit="slide", shown=progress):
         writers = _writers(slide, folder, format)
         try:
             bag = _bag_of(source, slide, format)
             for path, write in writers.items():
-                with replacing(path) as partial, partial.open("w+b") as file:
-                    write(file, bag)
+                if path not in finished:
+                    with replacing(path) as partial, partial.open("w+b") as file:
+                        write(file, bag)
         except (CollectionError, FeatureFileError) as error:
             failed.append(Failure(next(iter(writers)), error.message))
             continue
@@ -125,10 +125,14 @@ def _bag_of(source: Collection, slide: StoredSlide, format: str) -> _OutgoingBag
     return _OutgoingBag(source, slide, tiles, _origin(source.recipe, slide), has_coords)
 
 
-def _require_nothing_replaced(
+def _finished_files(
     source: Collection, slides: Sequence[StoredSlide], folder: Path, format: str
-) -> None:
-    """A dump may be repeated or finished, and its table may gain rows and columns."""
+) -> set[Path]:
+    """The files that are there already, as they would be written. Any other one is refused.
+
+    The table may gain rows and columns.
+    """
+    finished = set()
     if exists(table := folder / _TABLE) and not _is_within(table, *_table(slides, format)):
         raise would_replace(table, "another table", "folder")
     for slide in slides:
@@ -138,6 +142,8 @@ def _require_nothing_replaced(
                     write(content := io.BytesIO(), _bag_of(source, slide, format))
                     if content.getbuffer() != path.read_bytes():
                         raise would_replace(path, "other features", "folder")
+                    finished.add(path)
+    return finished
 
 
 def _is_within(path: Path, header: list[str], rows: list[list[str]]) -> bool:
