@@ -40,6 +40,7 @@ _FLAGS = {
     "start_timeout_s": "--start-timeout",
     "cases": "--case",
     "covariates": "--covariate",
+    "studies": "--study",
 }
 
 
@@ -160,6 +161,18 @@ class SlideError(PathembedError):
 
 class ScaleError(SlideError):
     """A slide's µm/px is missing, implausible or too coarse for the request."""
+
+
+class RemoteError(SlideError):
+    """A server does not give a slide. `status` is that of its reply, if one came."""
+
+    status: int | None = None
+
+    @classmethod
+    def of_status(cls, status: int | None, message: str) -> Self:
+        error = cls(message)
+        error.status = status
+        return error
 
 
 class TableError(PathembedError):

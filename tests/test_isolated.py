@@ -22,6 +22,7 @@ ROOT = Path(__file__).parents[1]
             "store/index/test_milvus_contract.py", "isolated and slow", marks=pytest.mark.slow
         ),
         ("embedding/test_ray.py", "isolated"),
+        ("remote", "isolated"),
     ],
 )
 def test_in_a_namespace(name, which, tmp_path):

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _ADVICE = {
     "starting": "loading and checking the model, which a longer run hardly notices",
-    "reading": "faster storage, more cores or more --workers would help",
+    "reading": "faster storage or network, more cores or more --workers would help",
     "encoding": "a faster device, a smaller --encoder or --precision int8 would help",
     "writing": "faster storage for the collection would help",
     "indexing": "--no-index leaves it to a later `pathembed reindex`",
@@ -23,8 +23,16 @@ _ADVICE = {
 
 
 @click.command(short_help="Embed slides and patch images into a collection.")
-@click.argument("inputs", nargs=-1, type=options.EXISTING_PATH, metavar="INPUT...")
+@click.argument("inputs", nargs=-1, type=options.INPUT, metavar="INPUT...")
 @options.collection
+@click.option("--dicomweb", metavar="URL", help="Embed the slides on this DICOMweb server.")
+@click.option(
+    "--study",
+    "studies",
+    metavar="UID",
+    multiple=True,
+    help="With --dicomweb, take only this study. Repeat for several.",
+)
 @click.option("--encoder", help="Built-in name, exported name, hub id or path. [pathembed-small]")
 @click.option(
     "--mpp", type=options.POSITIVE, help="Scale of the tiles, in µm/px. [0.5, or the model's]"
@@ -97,8 +105,10 @@ _ADVICE = {
     "--dry-run", is_flag=True, help="List scales, tile counts and problems; store nothing."
 )
 @options.as_json
-def embed(inputs: tuple[Path, ...], no_index: bool, as_json: bool, **arguments: Any) -> None:
+def embed(inputs: tuple[Path | str, ...], no_index: bool, as_json: bool, **arguments: Any) -> None:
     """Embed slides, patch images, folders of them, or a table with a `path` column.
+
+    Slides and folders may be s3://, gs:// or http(s):// addresses, also in a table.
 
     Finished slides are skipped. The encoder and the tiling, with their defaults in brackets, are
     set by a collection's first run, and later runs inherit them.

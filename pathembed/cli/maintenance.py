@@ -122,14 +122,20 @@ def remove(ids: tuple[str, ...], collection: Path, cases: bool, as_json: bool) -
 
 
 @click.command(short_help="Find slides that have moved to another folder.")
-@click.argument("folder", type=options.EXISTING_FOLDER)
+@click.argument("folder", type=options.INPUT_FOLDER)
 @options.collection
+@click.option("--dicomweb", is_flag=True, help="FOLDER is the address of a DICOMweb server.")
 @options.as_json
-def relink(folder: Path, collection: Path, as_json: bool) -> None:
-    """Find the slides that have moved to FOLDER, by their content. Nothing is embedded again."""
+def relink(folder: Path | str, collection: Path, dicomweb: bool, as_json: bool) -> None:
+    """Find the slides that have moved to FOLDER, by their content. Nothing is embedded again.
+
+    FOLDER may be an s3://, gs:// or http(s):// address.
+    """
     from pathembed.store.relinking import relink as run
 
-    finish_transfer(run(folder, collection, progress=True), "Relinked", as_json=as_json)
+    finish_transfer(
+        run(folder, collection, dicomweb=dicomweb, progress=True), "Relinked", as_json=as_json
+    )
 
 
 @click.command(short_help="Rebuild the index, and restore a lost catalogue.")

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
+from pathembed.remote.address import is_address
 from pathembed.support.files import explained, is_dead_link
 
 F = TypeVar("F", bound=Callable[..., None])
@@ -22,6 +23,15 @@ class _Path(click.Path):
         return super().convert(value, param, ctx)
 
 
+class _PathOrAddress(_Path):
+    """An address stays text, which no message of Click's must quote, as it may hold a secret."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return value if is_address(value) else super().convert(value, param, ctx)
+
+
+INPUT = _PathOrAddress(exists=True, path_type=Path)
+INPUT_FOLDER = _PathOrAddress(exists=True, file_okay=False, path_type=Path)
 FOLDER = click.Path(file_okay=False, path_type=Path)
 EXISTING_PATH = _Path(exists=True, path_type=Path)
 EXISTING_FOLDER = _Path(exists=True, file_okay=False, path_type=Path)

@@ -37,7 +37,7 @@ def _box(_context: click.Context, _option: click.Parameter, text: str | None) ->
 
 def _query_options(by: str) -> Callable[[Command], Command]:
     return options.combined(
-        click.argument("images", metavar="[QUERY]...", nargs=-1, type=options.EXISTING_PATH),
+        click.argument("images", metavar="[QUERY]...", nargs=-1, type=options.INPUT),
         options.collection,
         click.option(
             "-k", type=click.IntRange(min=1), default=10, show_default=True, help="How many hits."

@@ -1,14 +1,15 @@
 """`embed`: slides, patches and tables in, a searchable collection out."""
 
+import os
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from pathembed.embedding.indexer import Indexer
-from pathembed.embedding.jobs import Job, Selection, TileRequest, Written, select_work
+from pathembed.embedding.jobs import Job, PlannedSlide, Selection, TileRequest, Written, select_work
 from pathembed.embedding.model import Model, choose_model
 from pathembed.embedding.options import Distribution, Runtime, Shard
 from pathembed.embedding.pipeline import Stopwatch, Task, run_locally
@@ -19,7 +20,9 @@ from pathembed.errors import Failure, Message, RecipeError, SlideError, UsageErr
 from pathembed.export.encoder import CALIBRATION_TILES, quantize
 from pathembed.export.field_of_view import report_field_of_view
 from pathembed.export.repository.entry import default_repository
-from pathembed.slides.discovery import source_at
+from pathembed.remote.address import Location, for_each, locate
+from pathembed.remote.dicomweb import slides_on
+from pathembed.slides.discovery import Source, examine
 from pathembed.slides.inputs import Inputs, resolve_inputs, with_metadata
 from pathembed.slides.sampling import sample_tiles
 from pathembed.store.collection import Collection
@@ -30,7 +33,7 @@ from pathembed.store.recipe import Recipe
 from pathembed.store.records import SlideInfo
 from pathembed.store.shards import ShardLayout, finished_slides, leave_note, writing_as_shard
 from pathembed.store.writer import stored_recipe, warn_of_copies, writing
-from pathembed.support.files import as_path, as_paths
+from pathembed.support.files import as_path
 from pathembed.tables.frames import is_frame
 from pathembed.tables.joining import AnyTable, read_any_table
 from pathembed.tables.reading import Table
@@ -42,6 +45,8 @@ def embed(
     inputs: "AnyTable | Sequence[AnyPath]",
     collection: AnyPath,
     *,
+    dicomweb: str | None = None,
+    studies: str | Sequence[str] = (),
     encoder: AnyPath | None = None,
     mpp: float | None = None,
     tile_size: int | None = None,
@@ -75,7 +80,8 @@ def embed(
 ) -> EmbedReport:
     """Embed what is new or changed among `inputs`. The keywords are the command's options.
 
-    `inputs` are files and folders, or a DataFrame with a column `path`.
+    `inputs` are files and folders, on a disk or by their addresses, or a DataFrame with a column
+    `path`. With `dicomweb`, they may be `[]`.
     The encoder and tiling options that are left out come from the collection. An input that
     cannot be read is listed in the report's `failed`; anything that stops the whole run raises.
     """
@@ -97,6 +103,8 @@ def embed(
         raise UsageError(
             Message("{like} brings its own tiles. Leave out the tiling and {annotations}.")
         )
+    if studies and not dicomweb:
+        raise UsageError(Message("{studies} chooses among the slides of {dicomweb}."))
     listed = _listed(inputs)
     annotation_folder = as_path(annotations).absolute() if annotations else None
     layout = Layout(collection) if shard is None else ShardLayout(collection)
@@ -110,6 +118,8 @@ def embed(
     stored = stored_recipe(layout.folder)
     if any(recipe and recipe.tiling is None for recipe in (stored, template and template.recipe)):
         raise RecipeError("A collection of imported features neither takes tiles nor lends them.")
+    if dicomweb:
+        listed = [*listed, *slides_on(dicomweb, [studies] if isinstance(studies, str) else studies)]
     found = with_metadata(_find_inputs(listed, template, as_slides=as_slides), metadata, key)
     found = share.share_of(found) if share else found
     with Stopwatch() as exporting:
@@ -126,12 +136,15 @@ def embed(
     return report
 
 
-def _listed(inputs: Any) -> Sequence[Path | Table]:
-    return [read_any_table(inputs, needs=["path"])] if is_frame(inputs) else as_paths(inputs)
+def _listed(inputs: Any) -> Sequence[Location | Table]:
+    if is_frame(inputs):
+        return [read_any_table(inputs, needs=["path"])]
+    several: Iterable[Any] = [inputs] if isinstance(inputs, os.PathLike | str) else inputs
+    return [locate(given) for given in several]
 
 
 def _find_inputs(
-    listed: Sequence[Path | Table], template: Collection | None, *, as_slides: bool
+    listed: Sequence[Location | Table], template: Collection | None, *, as_slides: bool
 ) -> Inputs:
     if listed:
         found = resolve_inputs(listed, as_slides=as_slides)
@@ -147,13 +160,14 @@ def _find_inputs(
 
 def _inputs_of(collection: Collection) -> Inputs:
     """The files that a collection was made from, under its ids."""
-    sources, unreadable = [], []
-    for slide in collection.slides():
-        path = Path(str(slide.path))
-        try:
-            sources.append(replace(source_at(path), id=slide.slide_id))
-        except SlideError as error:
-            unreadable.append(Failure(path, error.message))
+    slides = collection.slides()
+    found = for_each(examine, [locate(str(slide.path)) for slide in slides])
+    sources = [
+        replace(each, id=slide.slide_id)
+        for slide, each in zip(slides, found, strict=True)
+        if isinstance(each, Source)
+    ]
+    unreadable = [each for each in found if isinstance(each, Failure)]
     return Inputs(sources, unreadable, named=frozenset(source.id for source in sources))
 
 
@@ -197,6 +211,8 @@ class _Run:
         jobs = self._select(known).jobs
         for planned in readers.plan_jobs(jobs):
             self.report.record(planned)
+            if isinstance(planned, PlannedSlide):
+                readers.fetcher.release(planned.job)
         new = {info.slide_id: info for job in jobs for info in job.infos}
         warn_of_copies(({slide.slide_id: slide for slide in known} | new).values(), new.keys())
 
@@ -278,7 +294,7 @@ class _Run:
 
     def _failed_inputs(self) -> list[FailedInput]:
         ids = {str(source.path): source.id for source in self.inputs.sources}
-        return as_failed_inputs(self.report.failed, ids, self.inputs.metadata)
+        return as_failed_inputs(self.report.failed, ids, self.inputs.rows())
 
     def _run_jobs(
         self, readers: Readers, jobs: Sequence[Job], recipe: Recipe, known: Sequence[SlideInfo]

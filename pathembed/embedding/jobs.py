@@ -5,13 +5,16 @@ New and changed inputs get a job. Finished ones, and those that were only moved,
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from pathembed.errors import Failure, Message, SlideError
+from pathembed.remote.address import Address, Location
+from pathembed.remote.servers import in_parallel
+from pathembed.remote.staging import Wanted
 from pathembed.slides.annotations import find_annotations
 from pathembed.slides.discovery import Source, digest_of, stamp_of
 from pathembed.slides.inputs import Inputs
@@ -52,13 +55,17 @@ class PatchJob:
     """Patch images, which share a file unless they take long."""
 
     infos: tuple[SlideInfo, ...]
+    paths: tuple[Location, ...]
 
 
 @dataclass(frozen=True)
 class PlannedSlide:
+    """`stretches` are what to fetch of a remote slide, for one run of its blocks after another."""
+
     job: SlideJob
     info: SlideInfo
     plan: SlidePlan
+    stretches: Sequence[Wanted] = ()
 
     @property
     def tiles(self) -> TilePlan:
@@ -119,12 +126,16 @@ def select_work(inputs: Inputs, stored: Iterable[SlideInfo], request: TileReques
     selection = Selection(failed=[replace(bad, path=str(bad.path)) for bad in inputs.unreadable])
     patches, unscaled, taken = [], [], set()
     listed = {found.id for found in inputs.sources}
+    digest, with_patients = _remote_digests(inputs.sources, by_id.values()), inputs.rows()
     for found in inputs.sources:
         # A file keeps its id when it is reached through another folder or table.
         name = found.id if found.id in inputs.named else ids_by_path.get(str(found.path), found.id)
-        source, columns = replace(found, id=name), inputs.metadata.get(found.id, {})
-        known, template = by_id.get(name), templates.get(name)
+        source, known, template = replace(found, id=name), by_id.get(name), templates.get(name)
+        # A server's patient id must not replace one that a table has given earlier.
+        columns = (inputs.metadata if known or template else with_patients).get(found.id, {})
         try:
+            if source.fault:
+                raise SlideError(source.fault)
             if name in taken:
                 raise _id_taken(source, "another input")
             source = _with_stored_kind(source, known or template)
@@ -134,7 +145,7 @@ def select_work(inputs: Inputs, stored: Iterable[SlideInfo], request: TileReques
                     f"{source.path} is stored already, as {same_file.slide_id!r}. Use that id in "
                     f"place of {name!r}, or `pathembed remove` it first."
                 )
-            job = _job_for(source, columns, known, template, request, selection)
+            job = _job_for(source, columns, known, template, request, selection, digest)
         except (SlideError, OSError) as error:
             selection.failed.append(Failure(str(source.path), explained(error)))
             continue
@@ -146,7 +157,7 @@ def select_work(inputs: Inputs, stored: Iterable[SlideInfo], request: TileReques
         if job is None:
             selection.skipped.append(name)
         elif source.kind == "patch":
-            patches.append(job.info)
+            patches.append(job)
             if _has_unused_scale(source, request):
                 unscaled.append(name)
         else:
@@ -159,8 +170,35 @@ def select_work(inputs: Inputs, stored: Iterable[SlideInfo], request: TileReques
         unscaled,
     )
     for start in range(0, len(patches), PATCHES_PER_FILE):
-        selection.jobs.append(PatchJob(tuple(patches[start : start + PATCHES_PER_FILE])))
+        some = patches[start : start + PATCHES_PER_FILE]
+        infos, paths = zip(*((job.info, job.source.path) for job in some), strict=True)
+        selection.jobs.append(PatchJob(infos, paths))
     return selection
+
+
+def _remote_digests(
+    sources: Sequence[Source], stored: Iterable[SlideInfo]
+) -> Callable[[Source], str]:
+    """`digest_of`, with those of new remote sources taken in advance, side by side."""
+    finished = {(slide.path, slide.stamp) for slide in stored}
+
+    def digest_if_new(source: Source) -> str | SlideError | None:
+        try:
+            return None if (str(source.path), stamp_of(source)) in finished else digest_of(source)
+        except SlideError as error:
+            return error
+
+    remote = [each for each in sources if isinstance(each.path, Address) and not each.fault]
+    taken = dict(
+        zip((each.path for each in remote), in_parallel(digest_if_new, remote), strict=True)
+    )
+
+    def digest(source: Source) -> str:
+        if isinstance(found := taken.get(source.path), SlideError):
+            raise found
+        return found or digest_of(source)
+
+    return digest
 
 
 def _with_stored_kind(source: Source, stored: SlideInfo | None) -> Source:
@@ -181,7 +219,7 @@ def _has_unused_scale(patch: Source, request: TileRequest) -> bool:
     """Whether a scale was given for a patch, or it has its own and would give several tiles."""
     if patch.mpp or request.slide_mpp:
         return True
-    if patch.path.suffix.lower() not in TIFF_SUFFIXES:
+    if patch.path.suffix.lower() not in TIFF_SUFFIXES or isinstance(patch.path, Address):
         return False
     with suppress(SlideError), open_slide(patch.path) as image:
         return min(image.width_px, image.height_px) * image.mpp >= 2 * min(request.tiling.sizes_um)
@@ -195,6 +233,7 @@ def _job_for(
     template: StoredSlide | None,
     request: TileRequest,
     selection: Selection,
+    take_digest: Callable[[Source], str],
 ) -> SlideJob | None:
     """The job for a source, or None if it is finished. A move is noted in `selection`.
 
@@ -208,7 +247,7 @@ def _job_for(
     if annotations:
         settings["annotations"] = hashlib.sha256(annotations.read_bytes()).hexdigest()
     if stored and stored.path != path:
-        if not is_same_digest(stored.digest, digest_of(source)):
+        if not is_same_digest(stored.digest, take_digest(source)):
             raise _id_taken(source, stored.path)
         selection.moved.append((source.id, path, stamp))
         stored = replace(stored, path=path, stamp=stamp)
@@ -218,7 +257,7 @@ def _job_for(
     finished = isinstance(stored, StoredSlide) and stored.stamp == stamp
     if stored and finished and _has_same_tiles(stored, source, settings, request):
         return None
-    digest, like = digest_of(source), request.like.folder if request.like else None
+    digest, like = take_digest(source), request.like.folder if request.like else None
     if like and (template is None or not is_same_digest(template.digest, digest)):
         raise SlideError(
             Message(

@@ -15,9 +15,10 @@ from typing import Self
 
 import numpy as np
 
+from pathembed.embedding.fetching import how_many_fit
 from pathembed.embedding.jobs import Job, PatchJob, Planned, PlannedSlide, Written, expected_tiles
 from pathembed.embedding.model import Model
-from pathembed.embedding.readers import PatchOutcome, Readers, prefetch
+from pathembed.embedding.readers import STRETCH_BLOCKS, PatchOutcome, Readers, prefetch
 from pathembed.embedding.report import EmbedReport, Progress
 from pathembed.errors import Failure, SlideError
 from pathembed.serving.encoder import Encoder
@@ -63,7 +64,7 @@ def run_locally(task: Task, readers: Readers, stored_tiles: int) -> Generator[Wr
     """Yield each finished feature file. The collection holds `stored_tiles` already."""
     report, started = task.report, time.perf_counter()
     planned = readers.plan_jobs(task.jobs)
-    first = list(islice(planned, _JOBS_TO_SAMPLE))
+    first = list(islice(planned, how_many_fit(task.jobs[:_JOBS_TO_SAMPLE])))
     tiles = expected_tiles(task.jobs, first)
     # The engine depends on a job's size. The short rest of a large job must take the same one.
     tiles = max(tiles, min(tiles + stored_tiles, FEWEST_TILES_TO_CHOOSE))
@@ -81,7 +82,7 @@ def run_locally(task: Task, readers: Readers, stored_tiles: int) -> Generator[Wr
             report.record(outcome)
         report.stage_seconds.update(
             starting=ready - started,
-            reading=readers.busy_s - read_before,
+            reading=readers.busy_s - read_before + pipeline.fetching.seconds,
             encoding=pipeline.encoding.seconds,
             writing=time.perf_counter() - ready - pipeline.waiting.seconds,
         )
@@ -135,7 +136,7 @@ class Pipeline:
         recipe: Recipe,
         on_tiles: Callable[[int], object] = lambda count: None,
     ) -> None:
-        self.encoding, self.waiting = Stopwatch(), Stopwatch()
+        self.encoding, self.waiting, self.fetching = Stopwatch(), Stopwatch(), Stopwatch()
         self._readers, self.encoder, self._layout = readers, encoder, layout
         self._provenance = Provenance(recipe, encoder.runtime, encoder.precision)
         self._on_tiles, self._started = on_tiles, time.monotonic()
@@ -187,20 +188,39 @@ class Pipeline:
                     rows = slice(start, start + step)
                     yield running, submit(self._encode_patch_block, item, rows)
             elif isinstance(item, PlannedSlide):
-                for rows in split_blocks(item.tiles, size):
-                    if not running.failed.is_set():
-                        yield running, submit(self._encode_slide_block, item, rows, running.failed)
+                yield from self._submit_slide(item, running)
+
+    def _submit_slide(
+        self, slide: PlannedSlide, running: _RunningJob
+    ) -> Iterator[tuple[_RunningJob, Future[_Block]]]:
+        fetcher, encode = self._readers.fetcher, self._encode_slide_block
+        stretches, blocks = fetcher.start(slide), list[Future[_Block]]()
+        for number, rows in enumerate(split_blocks(slide.tiles, self._readers.block_tiles)):
+            if running.failed.is_set():
+                break
+            fetched = stretches[number // STRETCH_BLOCKS] if stretches else None
+            block = self._threads.submit(encode, slide, rows, fetched, running.failed)
+            blocks = [*(each for each in blocks if not each.done()), block]
+            yield running, block
+        fetcher.release(slide.job, after=blocks)
 
     def _encode_slide_block(
-        self, slide: PlannedSlide, rows: slice, failed: threading.Event
+        self,
+        slide: PlannedSlide,
+        rows: slice,
+        fetched: Future[None] | None,
+        failed: threading.Event,
     ) -> _Block:
         if failed.is_set():
             raise CancelledError
+        if fetched:
+            with self.fetching:
+                fetched.result()
         with self._readers.slide_block(slide.job, slide.tiles[rows]) as (pixels, focus):
             return _Block(rows.start, self._encode(pixels), focus=focus)
 
     def _encode_patch_block(self, job: PatchJob, rows: slice) -> _Block:
-        with self._readers.patch_block(job.infos[rows]) as (pixels, outcomes):
+        with self._readers.patch_block(job.paths[rows]) as (pixels, outcomes):
             return _Block(rows.start, self._encode(pixels), outcomes)
 
     def _encode(self, pixels: Pixels) -> Vectors:

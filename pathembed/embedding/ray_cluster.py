@@ -178,7 +178,8 @@ class RayWorker:
         if not assignment.marker.exists():
             raise CollectionError(
                 f"The Ray node {socket.gethostname()} does not see {assignment.folder}. The "
-                "collection and the slides must be on a shared file system, under the same paths."
+                "collection, and slides on a disk, must be on a shared file system, under the same "
+                "paths."
             )
         runtime, self._recipe = assignment.runtime, assignment.recipe
         # Ray shows a worker only its own GPU, and `auto` may still find that it does not work.
@@ -196,7 +197,8 @@ class RayWorker:
         with self._records.lock or nullcontext():
             records, self._records.buffer = self._records.buffer, []
         messages = [(record.name, record.levelno, logged(record)) for record in records]
-        busy = {"reading": self._readers.busy_s, "encoding": pipeline.encoding.seconds}
+        reading_s = self._readers.busy_s + pipeline.fetching.seconds
+        busy = {"reading": reading_s, "encoding": pipeline.encoding.seconds}
         return JobResult(outcomes, messages, pipeline.encoder.device, busy)
 
     def _open_pipeline(self, first: list[Planned], job_tiles: int) -> Pipeline:

@@ -14,7 +14,7 @@ import sys
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -23,18 +23,21 @@ from typing import ParamSpec, TypeVar
 
 import numpy as np
 
+from pathembed.embedding.fetching import Fetcher
 from pathembed.embedding.jobs import Job, PatchJob, Planned, PlannedSlide, SlideJob, settings_of
 from pathembed.errors import OUT_OF_MEMORY, Failure, Message, SlideError, is_out_of_memory
+from pathembed.remote.address import Address, Location, for_each
+from pathembed.remote.staging import Staged, StagedFiles, Wanted, WholeNeededError, joined
 from pathembed.slides.focus import Focus, focus_as_read
 from pathembed.slides.images import load_image
 from pathembed.slides.planning import SlidePlan, plan_slide
-from pathembed.slides.reading import read_tiles
+from pathembed.slides.reading import read_tiles, split_blocks, wanted_for
 from pathembed.slides.resampling import resize
-from pathembed.slides.slide import Slide, open_slide
+from pathembed.slides.slide import Slide, open_place
 from pathembed.slides.tiling import TilePlan
 from pathembed.store.collection import Collection
 from pathembed.store.measures import read_measures
-from pathembed.store.records import SlideInfo, StoredSlide
+from pathembed.store.records import StoredSlide
 from pathembed.support.arrays import Pixels
 from pathembed.support.files import explained
 from pathembed.support.processes import WorkerLostError, WorkerPool
@@ -44,10 +47,14 @@ P = ParamSpec("P")
 T = TypeVar("T")
 PatchOutcome = tuple[int, int] | str
 """A patch's width and height, or why it cannot be read."""
+_Image = Path | bytes | SlideError
+"""A patch on the disk, one that was fetched, or why it could not be."""
 _BLOCK_PIXELS = 64 * 224 * 224
 # Blocks that the encoder may hold: several for each GPU of a large machine.
 _SPARE_SLOTS = 64
 _SLIDES_KEPT_OPEN = 2
+# So many blocks are fetched together. Their rows of stored tiles then make long ranges.
+STRETCH_BLOCKS = 8
 _open_slides: dict[SlideJob, Slide] = {}
 
 
@@ -84,12 +91,24 @@ def prefetch(items: Iterable[T], count: int) -> Iterator[T]:
         yield waiting.popleft()
 
 
+def _block_tiles(tile_px: int) -> int:
+    return max(8, _BLOCK_PIXELS // tile_px**2)
+
+
+def _fetched(path: Location) -> _Image:
+    try:
+        return path.read_bytes() if isinstance(path, Address) else path
+    except SlideError as error:
+        return error
+
+
 class Readers:
     """The pool, for any thread to use. A crash or a hang is a `SlideError` of its file."""
 
     def __init__(self, count: int, tile_px: int, timeout_s: float) -> None:
-        self.count = count
-        self.block_tiles = max(8, _BLOCK_PIXELS // tile_px**2)
+        self.count, self._tile_px = count, tile_px
+        self.block_tiles = _block_tiles(tile_px)
+        self.fetcher = Fetcher()
         self._descriptor = _anonymous_file()
         slot_count, slot_bytes = count + _SPARE_SLOTS, self.block_tiles * tile_px * tile_px * 3
         # Pages take memory only once they are used, and the slot used last is used first.
@@ -108,7 +127,9 @@ class Readers:
 
     def close(self) -> None:
         self._pool.close()
+        self.fetcher.close()  # This ends a planner's download.
         self._planners.shutdown(cancel_futures=True)
+        self.fetcher.close()
         if self._descriptor >= 0:
             os.close(self._descriptor)
             self._descriptor = -1
@@ -124,16 +145,35 @@ class Readers:
             raise SlideError(Message("Reading {} failed: {}", what, cause)) from error
 
     def plan_jobs(self, jobs: Iterable[Job]) -> Iterator[Planned]:
-        """Each job with its tiles, in order. The next slides are planned in the meantime."""
-        started = (self._planners.submit(self._plan, job) for job in jobs)
-        return (future.result() for future in prefetch(started, self.count))
+        """Each job with its tiles, in order. The next slides are planned in the meantime.
+
+        A remote slide takes room until `fetcher` releases it, and the next may wait for that.
+        """
+        started: deque[Future[Planned]] = deque()
+        for job in jobs:
+            while not self.fetcher.reserve(job, wait=not started):
+                yield started.popleft().result()
+            started.append(self._planners.submit(self._plan, job))
+            if len(started) > self.count:
+                yield started.popleft().result()
+        while started:
+            yield started.popleft().result()
 
     def _plan(self, job: Job) -> Planned:
         if isinstance(job, PatchJob):
             return job
         try:
-            return self.call(job.source.path, _plan_job, job)
+            staged = self.fetcher.stage(job)
+            plan = partial(_plan_job, job, staged, self._tile_px)
+            try:
+                return self.call(job.source.path, plan)
+            except WholeNeededError:
+                # Here it keeps no reader waiting, and `--read-timeout` does not cut it short.
+                assert isinstance(staged, StagedFiles)
+                staged.complete()
+                return self.call(job.source.path, plan)
         except (SlideError, OSError) as error:
+            self.fetcher.release(job)
             return Failure(str(job.source.path), explained(error))
 
     @contextmanager
@@ -148,30 +188,31 @@ class Readers:
     def slide_block(self, job: SlideJob, tiles: TilePlan) -> Iterator[tuple[Pixels, Focus]]:
         """Read at most `block_tiles` tiles and their focus. The pixels are valid until exit."""
         with self._slot() as slot:
-            focus = self.call(job.source.path, _read_slide_block, job, tiles, slot)
+            staged = self.fetcher.staged(job)
+            focus = self.call(job.source.path, _read_slide_block, job, staged, tiles, slot)
             yield slot.tiles(self._memory, len(tiles)), focus
 
     @contextmanager
-    def patch_block(
-        self, infos: Sequence[SlideInfo]
-    ) -> Iterator[tuple[Pixels, list[PatchOutcome]]]:
+    def patch_block(self, paths: Sequence[Location]) -> Iterator[tuple[Pixels, list[PatchOutcome]]]:
         """The readable ones of at most `block_tiles` images, and each image's outcome."""
-        paths = [str(info.path) for info in infos]
+        images = for_each(_fetched, paths)
         with self._slot() as slot:
             try:
-                outcomes = self.call("patches", _read_patches, paths, slot)
+                outcomes = self.call("patches", _read_patches, images, slot)
             except SlideError:
-                yield self._one_by_one(paths, slot)
+                yield self._one_by_one(paths, images, slot)
             else:
                 readable = sum(not isinstance(outcome, str) for outcome in outcomes)
                 yield slot.tiles(self._memory, readable), outcomes
 
-    def _one_by_one(self, paths: Sequence[str], slot: Slot) -> tuple[Pixels, list[PatchOutcome]]:
+    def _one_by_one(
+        self, paths: Sequence[Location], images: Sequence[_Image], slot: Slot
+    ) -> tuple[Pixels, list[PatchOutcome]]:
         """Read each image alone, so that the one that crashes a reader costs no other."""
         pixels, outcomes = [slot.tiles(self._memory, 0)], []
-        for path in paths:
+        for path, image in zip(paths, images, strict=True):
             try:
-                outcomes += self.call(path, _read_patches, [path], slot)
+                outcomes += self.call(path, _read_patches, [image], slot)
             except SlideError as error:
                 outcomes.append(error.message)
             if not isinstance(outcomes[-1], str):
@@ -187,7 +228,7 @@ class Readers:
             total = len(item.infos if isinstance(item, PatchJob) else item.tiles)
             rows = np.linspace(0, total - 1, min(share, total)).astype(np.int64)
             block = (
-                self.patch_block([item.infos[row] for row in rows])
+                self.patch_block([item.paths[row] for row in rows])
                 if isinstance(item, PatchJob)
                 else self.slide_block(item.job, item.tiles[rows])
             )
@@ -200,8 +241,8 @@ class Readers:
 # The functions below run in the reader processes.
 
 
-def _plan_job(job: SlideJob) -> PlannedSlide:
-    slide, name = _open_cached(job), job.source.id
+def _plan_job(job: SlideJob, staged: Staged | None, tile_px: int) -> PlannedSlide:
+    slide, name = _open_cached(job, staged), job.source.id
     if job.like:
         planned = _copy_plan(job.like, name)
     else:
@@ -228,22 +269,36 @@ def _plan_job(job: SlideJob) -> PlannedSlide:
         origin_x_px=slide.origin_px[0],
         origin_y_px=slide.origin_px[1],
     )
-    return PlannedSlide(job, info, planned)
+    stretches = _stretches(slide, planned.tiles, tile_px) if staged else []
+    return PlannedSlide(job, info, planned, stretches)
 
 
-def _read_slide_block(job: SlideJob, tiles: TilePlan, slot: Slot) -> Focus:
-    slide, pixels = _open_cached(job), slot.tiles(_shared_memory(slot.descriptor), len(tiles))
+def _stretches(slide: Slide, tiles: TilePlan, tile_px: int) -> list[Wanted]:
+    blocks = split_blocks(tiles, _block_tiles(tile_px))
+    wanted = [wanted_for(slide, tiles[rows], tile_px) for rows in blocks]
+    return [
+        joined(wanted[at : at + STRETCH_BLOCKS]) for at in range(0, len(wanted), STRETCH_BLOCKS)
+    ]
+
+
+def _read_slide_block(job: SlideJob, staged: Staged | None, tiles: TilePlan, slot: Slot) -> Focus:
+    slide, pixels = (
+        _open_cached(job, staged),
+        slot.tiles(_shared_memory(slot.descriptor), len(tiles)),
+    )
     read_tiles(slide, tiles, pixels)
     return focus_as_read(slide, tiles, pixels)
 
 
-def _read_patches(paths: Sequence[str], slot: Slot) -> list[PatchOutcome]:
-    """Fill the slot with the readable images. For each path: its width and height, or why not."""
-    free = iter(slot.tiles(_shared_memory(slot.descriptor), len(paths)))
+def _read_patches(images: Sequence[_Image], slot: Slot) -> list[PatchOutcome]:
+    """Fill the slot with the readable images. For each: its width and height, or why not."""
+    free = iter(slot.tiles(_shared_memory(slot.descriptor), len(images)))
     outcomes: list[PatchOutcome] = []
-    for path in paths:
+    for image in images:
         try:
-            pixels = load_image(Path(path))
+            if isinstance(image, SlideError):
+                raise image
+            pixels = load_image(image)
         except SlideError as error:
             outcomes.append(error.message)
             continue
@@ -257,10 +312,13 @@ def _shared_memory(descriptor: int) -> mmap.mmap:
     return mmap.mmap(descriptor, 0)
 
 
-def _open_cached(job: SlideJob) -> Slide:
+def _open_cached(job: SlideJob, staged: Staged | None) -> Slide:
     """Open a slide, and close the one that was used longest ago."""
-    slide = _open_slides.pop(job, None) or open_slide(
-        job.source.path, mpp=job.source.mpp, fallback_mpp=job.fallback_mpp, icc=job.tiling.icc
+    slide = _open_slides.pop(job, None) or open_place(
+        staged or Path(str(job.source.path)),
+        mpp=job.source.mpp,
+        fallback_mpp=job.fallback_mpp,
+        icc=job.tiling.icc,
     )
     _open_slides[job] = slide
     if len(_open_slides) > _SLIDES_KEPT_OPEN:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pathembed.errors import CollectionError, Message, TableError, UsageError
+from pathembed.remote.address import without_secrets
 from pathembed.retrieval.queries import QueryImage
 from pathembed.retrieval.query_encoding import QueryEncoder
 from pathembed.retrieval.ranking import EXPANSION_TILES, expanded
@@ -150,12 +151,14 @@ def labelled_images(
         raise TableError(f"{table.path} needs a column {column}, with each image's diagnosis.")
     images, facts, unlabelled = [], [], []
     for line, row in zip(table.lines, table.rows, strict=True):
-        path, place = row["path"], f"{table.path}, line {line}"
+        path, place = without_secrets("path", row["path"]), f"{table.path}, line {line}"
         if not (label := as_label(row[name])):
             unlabelled.append(path)
             continue
         try:
-            image = QueryImage(path_in_table(table, path), None, as_label(row.get("objective", "")))
+            image = QueryImage(
+                path_in_table(table, row["path"]), None, as_label(row.get("objective", ""))
+            )
         except UsageError as error:
             raise TableError(
                 f"{place}: the objective {row['objective']!r} is no number."

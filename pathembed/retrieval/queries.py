@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from PIL import Image, ImageOps
 
 from pathembed.errors import Message, ScaleError, SlideError, UsageError
+from pathembed.remote.address import Location, locate
 from pathembed.retrieval.eyepiece import Disc, between_bars, find_disc
 from pathembed.retrieval.hits import VIEW_PX, QueryView
 from pathembed.slides import formats
@@ -39,7 +40,6 @@ from pathembed.support.file_names import (
     TIFF_SUFFIXES,
     strip_slide_extension,
 )
-from pathembed.support.files import as_path
 from pathembed.tables.cells import number
 
 log = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ _SLIVER = 0.15
 # The field number of a common 10× eyepiece; others have 18 to 22 mm.
 _EYEPIECE_FIELD_UM = 20_000
 
-ImageSource: TypeAlias = Path | str | bytes | Image.Image | Pixels
+ImageSource: TypeAlias = Location | str | bytes | Image.Image | Pixels
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,8 +73,10 @@ class QueryImage:
 
     @property
     def title(self) -> str:
-        is_path = isinstance(self.source, Path | str)
-        return self.name or (Path(str(self.source)).name if is_path else "Query image")
+        source = self.source
+        return self.name or (
+            locate(source).name if isinstance(source, Location | str) else "Query image"
+        )
 
     @property
     def power(self) -> float | None:
@@ -100,7 +102,7 @@ def split_queries(
     given: Query | Iterable[Query], dim: int
 ) -> tuple[list[QueryImage | ImageSource], Vectors]:
     """The images and the vectors among one query or several."""
-    if isinstance(given, QueryImage | Path | str | bytes | Image.Image):
+    if isinstance(given, QueryImage | Location | str | bytes | Image.Image):
         return [given], np.empty((0, dim), np.float32)
     if hasattr(given, "__array__"):
         return _split_array(np.asarray(given), dim)
@@ -220,7 +222,7 @@ def _pixels_of(source: ImageSource) -> Pixels:
         with decoding("The image"):
             return as_rgb(ImageOps.exif_transpose(source))
     if not isinstance(source, np.ndarray):
-        return load_image(source if isinstance(source, bytes) else as_path(source))
+        return load_image(source if isinstance(source, bytes) else locate(source))
     if source.dtype == np.uint8 and source.shape[2:] == (4,) and source.size:
         return over_white(np.ascontiguousarray(source))  # As OpenSlide gives it.
     if source.dtype != np.uint8 or source.shape[2:] != (3,) or not source.size:
@@ -235,8 +237,8 @@ def _pixels_of(source: ImageSource) -> Pixels:
 def slide_of(image: QueryImage, tiling: Tiling, slide_mpp: float | None) -> Iterator[Slide | None]:
     """The open slide, or None for an image. A large photo is an image, unless it has a scale."""
     source = image.source
-    if isinstance(source, Path | str):
-        with _slide_at(as_path(source), tiling, slide_mpp) or nullcontext() as slide:
+    if isinstance(source, Location | str):
+        with _slide_at(locate(source), tiling, slide_mpp) or nullcontext() as slide:
             yield slide
     elif isinstance(source, bytes) and formats.is_tiff(source):
         with tempfile.TemporaryDirectory() as folder:
@@ -252,7 +254,7 @@ def slide_of(image: QueryImage, tiling: Tiling, slide_mpp: float | None) -> Iter
         yield None
 
 
-def _slide_at(path: Path, tiling: Tiling, slide_mpp: float | None) -> Slide | None:
+def _slide_at(path: Location, tiling: Tiling, slide_mpp: float | None) -> Slide | None:
     found = source_at(path, as_slide=slide_mpp is not None)
     suffix = found.path.suffix.lower()
     is_plain = suffix in IMAGE_SUFFIXES or not (
@@ -273,7 +275,7 @@ def _slide_at(path: Path, tiling: Tiling, slide_mpp: float | None) -> Slide | No
     return None
 
 
-def _is_small(path: Path) -> bool:
+def _is_small(path: Location) -> bool:
     with open_slide(path, mpp=1) as slide:
         return max(slide.width_px, slide.height_px) <= PATCH_SIDE_PX // 4
 

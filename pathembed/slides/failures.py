@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from pathembed.errors import OUT_OF_MEMORY, Message, PathembedError, SlideError
+from pathembed.errors import OUT_OF_MEMORY, Failure, Message, PathembedError, SlideError
+from pathembed.remote.address import Address, Location
 from pathembed.support.files import explained, is_dead_link
 
 PATCH_SIDE_PX = 4096
@@ -32,6 +33,11 @@ def decoding(name: object) -> Iterator[None]:
         raise
     except Exception as error:  # Damaged bytes make decoders raise every kind of exception.
         raise SlideError(_explain_failure(name, error)) from error
+
+
+def failure_of(path: Location, reason: str) -> Failure:
+    """An address becomes text here, and so loses its signature and its login."""
+    return Failure(str(path) if isinstance(path, Address) else path, reason)
 
 
 def not_colour_error(path: Path, channels: int) -> SlideError:

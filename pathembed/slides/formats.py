@@ -6,17 +6,18 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import PurePath
 from xml.etree.ElementTree import Element
 
 from defusedxml import ElementTree
 
-from pathembed.errors import Failure, SlideError
-from pathembed.slides.failures import HOW_TO_CONVERT, decoding
+from pathembed.errors import Failure, RemoteError, SlideError
+from pathembed.remote.address import Address, Location, for_each
+from pathembed.remote.dicomweb import WHOLE_SLIDE
+from pathembed.slides.failures import HOW_TO_CONVERT, decoding, failure_of
 from pathembed.support.file_names import DICOM_SUFFIXES, TIFF_SUFFIXES, UNSUPPORTED, ZARR
 
 _OME_ZARR = re.compile(rb'"(multiscales|bioformats2raw\.layout)"')
-_DICOM_WHOLE_SLIDE = "1.2.840.10008.5.1.4.1.1.77.1.6"
 _UM_PER_OME_UNIT = {"nm": 1e-3, "µm": 1, "μm": 1, "um": 1, "mm": 1e3, "cm": 1e4, "m": 1e6}
 _CHANNEL_COLOURS = {0xFF0000: "r", 0x00FF00: "g", 0x0000FF: "b"}
 _CHANNEL_NAMES = {"r": "r", "red": "r", "g": "g", "green": "g", "b": "b", "blue": "b"}
@@ -27,21 +28,23 @@ _ZARR_SAMPLES = (8, 3, 1)
 _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
 
 
-def refuse_unsupported(path: Path) -> None:
+def refuse_unsupported(path: Location) -> None:
     """Raise for a slide format that no reader opens."""
     if name := UNSUPPORTED.get(path.suffix.lower()):
         raise SlideError(f"{path} is in the {name} format, which cannot be read. {HOW_TO_CONVERT}")
 
 
-def is_zarr(path: Path) -> bool:
+def is_zarr(path: Location) -> bool:
     """Whether a folder is named `.zarr`, or holds the metadata of an OME image."""
     if path.suffix.lower() == ZARR:
         return True
+    if isinstance(path, Address) and not (path.is_dir() and any(path.iterdir())):
+        return False
     described = (path / name for name in (".zattrs", "zarr.json"))
     return any(file.is_file() and _OME_ZARR.search(file.read_bytes()) for file in described)
 
 
-def is_tiff(source: Path | bytes) -> bool:
+def is_tiff(source: Location | bytes) -> bool:
     """Whether the file starts as a TIFF or BigTIFF does."""
     with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
         return file.read(4) in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
@@ -52,10 +55,10 @@ class Series:
     """The DICOM files of one slide. `name` is its folder's, plus its UID if it shares that."""
 
     name: str
-    files: tuple[Path, ...]
+    files: tuple[Location, ...]
 
 
-def is_dicom(path: Path) -> bool:
+def is_dicom(path: Location) -> bool:
     """Judge by the extension, or by the content if the name has none or is numbered."""
     suffix = path.suffix.lower()
     if suffix in DICOM_SUFFIXES:
@@ -66,15 +69,24 @@ def is_dicom(path: Path) -> bool:
         return file.read(132)[128:] == b"DICM"
 
 
-def group_series(files: Iterable[Path]) -> tuple[list[Series], list[Failure]]:
+def group_series(files: Iterable[Location]) -> tuple[list[Series], list[Failure]]:
     """The series among one folder's DICOM files, and the files that belong to none, with why."""
-    members: dict[str, list[Path]] = defaultdict(list)
-    unreadable = []
-    for path in sorted(files):
+
+    def series_of(path: Location) -> str | Failure:
         try:
-            members[_series_uid(path)].append(path)
+            return _series_uid(path)
+        except RemoteError:
+            raise  # It may be the full resolution, and the series would pass without it.
         except SlideError as error:
-            unreadable.append(Failure(path, error.message))
+            return failure_of(path, error.message)
+
+    members: dict[str, list[Location]] = defaultdict(list)
+    listed, unreadable = sorted(files), []
+    for path, found in zip(listed, for_each(series_of, listed), strict=True):
+        if isinstance(found, Failure):
+            unreadable.append(found)
+        else:
+            members[found].append(path)
     series = []
     for uid, paths in members.items():
         folder = paths[0].parent.resolve().name
@@ -82,7 +94,7 @@ def group_series(files: Iterable[Path]) -> tuple[list[Series], list[Failure]]:
     return series, unreadable
 
 
-def series_at(path: Path) -> Series:
+def series_at(path: Location) -> Series:
     """The series that a file belongs to, or the only series in a folder."""
     folder = path if path.is_dir() else path.parent
     with decoding(path):
@@ -98,45 +110,13 @@ def series_at(path: Path) -> Series:
     return found[0]
 
 
-@dataclass(frozen=True)
-class DicomLevels:
-    """The downsample that PixelSpacing states for each size of level, and the most focal planes.
-
-    A size that several levels share, as padded ones can, has None.
-    """
-
-    downsamples: dict[tuple[int, int], float | None]
-    planes: int
-
-
-def dicom_levels(files: Iterable[Path]) -> DicomLevels:
+def _series_uid(path: Location) -> str:
     from pydicom import dcmread
 
-    spacings, planes = defaultdict[tuple[int, int], set[float]](set), 1
-    for path in files:
-        header = dcmread(path, stop_before_pixels=True, defer_size="64 KB")
-        if "VOLUME" not in header.get("ImageType", ()):
-            continue
-        planes = max(planes, header.get("TotalPixelMatrixFocalPlanes") or 1)
-        size = header.TotalPixelMatrixColumns, header.TotalPixelMatrixRows
-        for shared in header.get("SharedFunctionalGroupsSequence", ()):
-            for measures in shared.get("PixelMeasuresSequence", ()):
-                spacings[size].update(map(float, (measures.get("PixelSpacing") or ())[:1]))
-    finest = min(set().union(*spacings.values()) - {0}, default=1)
-    downsamples = {
-        size: max(stated, default=finest) / finest if len(stated) < 2 else None
-        for size, stated in spacings.items()
-    }
-    return DicomLevels(downsamples, planes)
-
-
-def _series_uid(path: Path) -> str:
-    from pydicom import dcmread
-
-    with decoding(path):
+    with decoding(path), path.open("rb") as file:
         tags = ["SOPClassUID", "SeriesInstanceUID"]
-        header = dcmread(path, stop_before_pixels=True, specific_tags=[*tags])
-        if header.get("SOPClassUID") != _DICOM_WHOLE_SLIDE:
+        header = dcmread(file, stop_before_pixels=True, specific_tags=[*tags])
+        if header.get("SOPClassUID") != WHOLE_SLIDE:
             raise SlideError(f"{path} is DICOM, but not a whole-slide image. Leave it out.")
         return str(header.SeriesInstanceUID)
 
@@ -149,13 +129,13 @@ class Scene:
     """
 
     name: str
-    files: tuple[Path, ...]
+    files: tuple[Location, ...]
     mpp_xy: tuple[float, float] | None
     bits: int | None
     rgb: tuple[int, ...] | None
 
 
-def read_scenes(path: Path, header: str) -> list[Scene]:
+def read_scenes(path: Location, header: str) -> list[Scene]:
     root = ElementTree.fromstring(header)
     if (elsewhere := root.find("{*}BinaryOnly")) is not None:
         raise SlideError(
@@ -169,7 +149,7 @@ def read_scenes(path: Path, header: str) -> list[Scene]:
     ]
 
 
-def require_files(files: Iterable[Path], path: Path) -> None:
+def require_files(files: Iterable[Location], path: Location) -> None:
     if missing := [file.name for file in files if not file.is_file()]:
         raise SlideError(
             f"{path} is part of a multi-file OME-TIFF, which lacks {', '.join(missing)}. "
@@ -177,12 +157,12 @@ def require_files(files: Iterable[Path], path: Path) -> None:
         )
 
 
-def _read_scene(path: Path, title: str, pixels: Element, own_uuid: str | None) -> Scene:
+def _read_scene(path: Location, title: str, pixels: Element, own_uuid: str | None) -> Scene:
     files = []
     for plane in sorted(pixels.findall("{*}TiffData"), key=lambda tag: int(tag.get("FirstC", 0))):
         link = plane.find("{*}UUID")
         name = None if link is None or link.text == own_uuid else link.get("FileName")
-        if name and Path(name).name != name:
+        if name and PurePath(name).name != name:
             raise SlideError(f"{path} is a multi-file OME-TIFF with planes in another folder.")
         files.append(path.with_name(name) if name else path)
     x, y = (
@@ -205,13 +185,20 @@ def _read_scene(path: Path, title: str, pixels: Element, own_uuid: str | None) -
     )
 
 
-def data_files(path: Path) -> list[Path]:
+def data_files(path: Location) -> list[Location]:
     """The other files of a slide whose main file is only an index."""
     suffix = path.suffix.lower()
     if suffix == ".mrxs":
-        if not path.with_suffix("").is_dir():
+        with decoding(path):
+            folder = path.with_name(path.stem)
+            files = (
+                [file for file in folder.iterdir() if file.name[0] != "."]
+                if folder.is_dir()
+                else []
+            )
+        if not files:
             raise SlideError(f"{path} lacks its data folder. Put '{path.stem}' beside it.")
-        return sorted(path.with_suffix("").glob("[!.]*"))
+        return sorted(files)
     if suffix in (".vms", ".vmu"):
         with decoding(path):
             names = _HAMAMATSU_PART.findall(path.read_bytes())
@@ -219,7 +206,7 @@ def data_files(path: Path) -> list[Path]:
     return []
 
 
-def companions(folder: Path, names: list[str]) -> set[str]:
+def companions(folder: Location, names: list[str]) -> set[str]:
     """The names in a folder that are not inputs: parts of a slide, and system folders."""
     taken = set(_SYSTEM_FOLDERS)
     for name in names:
@@ -234,7 +221,7 @@ def companions(folder: Path, names: list[str]) -> set[str]:
     return taken
 
 
-def ome_files(path: Path) -> tuple[Path, ...]:
+def ome_files(path: Location) -> tuple[Location, ...]:
     """All the files of an OME-TIFF, which may have one for each plane. Empty for other files."""
     if path.suffix.lower() not in TIFF_SUFFIXES:
         return ()
@@ -243,7 +230,7 @@ def ome_files(path: Path) -> tuple[Path, ...]:
     with decoding(path):
         if not is_tiff(path):
             return ()
-        with TiffFile(path) as tiff:
+        with path.open("rb") as file, TiffFile(file) as tiff:
             scenes = read_scenes(path, tiff.ome_metadata) if tiff.ome_metadata else []
     own = [scene.files for scene in scenes if path in scene.files]
     files = max(own, key=len, default=())
@@ -251,11 +238,11 @@ def ome_files(path: Path) -> tuple[Path, ...]:
     return files
 
 
-def zarr_sample(folder: Path) -> tuple[Path, ...]:
+def zarr_sample(folder: Location) -> tuple[Location, ...]:
     """Enough of a Zarr image's files to recognise it: the metadata, and chunks of each level."""
 
-    def sample(path: Path, depth: int) -> list[Path]:
-        inside = sorted(path.iterdir())
+    def sample(path: Location, depth: int) -> list[Location]:
+        inside: list[Location] = sorted(path.iterdir(), key=str)
         files = [file for file in inside if file.name in _ZARR_METADATA]
         rest = [entry for entry in inside if entry not in files and entry.name[0] != "."]
         count = _ZARR_SAMPLES[min(depth, len(_ZARR_SAMPLES) - 1)]

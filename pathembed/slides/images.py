@@ -17,6 +17,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from PIL.PngImagePlugin import PngImageFile
 
 from pathembed.errors import SlideError
+from pathembed.remote.address import Address, Location
 from pathembed.slides.colour import bits_in_use, over_white
 from pathembed.slides.failures import IMAGE_PIXELS, decoding
 from pathembed.slides.formats import is_tiff
@@ -27,11 +28,18 @@ from pathembed.support.file_names import KNOWN_SUFFIXES
 
 _SEVERAL_CHANNELS = re.compile(r'SizeC="[34]"|^channels=3$', re.MULTILINE)
 # Pillow knows many more, and hands some of them to other programs.
+_NAMELESS = "The image"
 _FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "JPEG2000", "GIF", "HEIF")
 
 
-def load_image(source: Path | bytes) -> Pixels:
+def load_image(source: Location | bytes) -> Pixels:
     """Decode an image to upright 8-bit RGB, with anything transparent over white."""
+    if isinstance(source, Address):
+        content = source.read_bytes()
+        try:
+            return load_image(content)
+        except SlideError as error:
+            raise SlideError(str(error).replace(_NAMELESS, str(source), 1)) from error
     if (pixels := _load_unusual_tiff(source)) is not None:
         return pixels
     with open_image(source) as image:
@@ -82,7 +90,7 @@ def as_rgb(image: Image.Image) -> Pixels:
 
 
 @contextmanager
-def open_image(source: Path | bytes) -> Iterator[Image.Image]:
+def open_image(source: Location | bytes) -> Iterator[Image.Image]:
     """Read an image's header only. Failures inside the block become `SlideError`."""
     name = _name_of(source)
     too_large = (
@@ -90,10 +98,12 @@ def open_image(source: Path | bytes) -> Iterator[Image.Image]:
         "Crop it, or save it as a tiled TIFF."
     )
     _register_formats()
-    with decoding(name):
+    with (
+        decoding(name),
+        io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file,
+    ):
         try:
             with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-                file = io.BytesIO(source) if isinstance(source, bytes) else source
                 image = Image.open(file, formats=_FORMATS)
         except Image.DecompressionBombError as error:
             raise SlideError(too_large) from error
@@ -128,8 +138,8 @@ def _eight_bits(grey: NDArray[np.generic]) -> Pixels:
     return scaled
 
 
-def _name_of(source: Path | bytes) -> object:
-    return "The image" if isinstance(source, bytes) else source
+def _name_of(source: Location | bytes) -> object:
+    return _NAMELESS if isinstance(source, bytes) else source
 
 
 @cache

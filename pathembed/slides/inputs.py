@@ -4,10 +4,13 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
-from pathembed.errors import Failure, Message, SlideError, TableError
-from pathembed.slides.discovery import SHARED_NAMES, Source, discover, source_at
+from pathembed.errors import Failure, Message, TableError, UsageError
+from pathembed.remote.address import Address, Location, for_each, without_secrets
+from pathembed.slides.discovery import SHARED_NAMES, Source, discover, examine
+from pathembed.slides.failures import failure_of
 from pathembed.support.file_names import strip_slide_extension
 from pathembed.support.text import some_names, warn_about
 from pathembed.tables.cells import as_label
@@ -25,13 +28,30 @@ class Inputs:
     metadata: dict[str, dict[str, str]] = field(default_factory=dict)
     named: frozenset[str] = frozenset()
 
+    def rows(self) -> dict[str, dict[str, str]]:
+        """`metadata`, and the patient that a server names where no table does."""
+        cases = {
+            source.id: {"case_id": source.case_id} for source in self.sources if source.case_id
+        }
+        given = self.metadata
+        return {name: cases.get(name, {}) | given.get(name, {}) for name in cases | given}
+
 
 def resolve_inputs(
-    inputs: Sequence[Path | Table], metadata: "AnyTable | None" = None, *, as_slides: bool = False
+    inputs: Sequence[Location | Table],
+    metadata: "AnyTable | None" = None,
+    *,
+    as_slides: bool = False,
 ) -> Inputs:
     """Find every source once, with a unique id, and join the `metadata` table to them."""
-    paths = [path for path in inputs if isinstance(path, Path)]
-    files = [path for path in paths if is_table(path) and not path.is_dir()]
+    paths = [path for path in inputs if not isinstance(path, Table)]
+    files = [
+        path for path in paths if isinstance(path, Path) and is_table(path) and not path.is_dir()
+    ]
+    if remote := [
+        path for path in paths if isinstance(path, Address) and is_table(Path(path.name))
+    ]:
+        raise UsageError(f"{remote[0]} is a table or a packed file. Download it first.")
     tables = [read_table(path, needs=["path"]) for path in files]
     tables += [table for table in inputs if isinstance(table, Table)]
     parts = [_inputs_in_table(table, as_slides) for table in tables]
@@ -64,7 +84,7 @@ def with_metadata(inputs: Inputs, given: "AnyTable | None", key: str | None = No
     joined = join_metadata(
         table,
         {source.id: str(source.path) for source in inputs.sources},
-        {name: patient_of(name, columns) for name, columns in known.items()},
+        {name: patient_of(name, columns) for name, columns in inputs.rows().items()},
         key,
     ).values
     sources = [
@@ -79,19 +99,21 @@ def with_metadata(inputs: Inputs, given: "AnyTable | None", key: str | None = No
 
 
 def _inputs_in_table(table: Table, as_slides: bool) -> Inputs:
-    rows: dict[tuple[Path, str], tuple[Source, dict[str, str], int]] = {}
+    rows: dict[tuple[Location, str], tuple[Source, dict[str, str], int]] = {}
     unreadable = []
-    for line, row in zip(table.lines, table.rows, strict=True):
+    paths = [path_in_table(table, row["path"]) for row in table.rows if row["path"]]
+    outcomes = zip(paths, for_each(partial(examine, as_slide=as_slides), paths), strict=True)
+    for line, given in zip(table.lines, table.rows, strict=True):
+        row = {name: without_secrets(name, cell) for name, cell in given.items()}
         place = f"{table.path}, line {line}"
         if not row["path"]:
             unreadable.append(Failure(table.path, f"{place} has no path."))
             continue
-        path = path_in_table(table, row["path"])
-        try:
-            source = replace(source_at(path, as_slide=as_slides), mpp=_row_mpp(row, place))
-        except SlideError as error:
-            unreadable.append(Failure(path, Message("{} ({})", error, place)))
+        path, found = next(outcomes)
+        if isinstance(found, Failure):
+            unreadable.append(failure_of(path, Message("{} ({})", found.reason, place)))
             continue
+        source = replace(found, mpp=_row_mpp(row, place))
         earlier = rows.setdefault((source.path, row.get("slide_id", "")), (source, row, line))
         if earlier[1] != row:
             differing = some_names([name for name in row if row[name] != earlier[1][name]])

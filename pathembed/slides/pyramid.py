@@ -1,11 +1,13 @@
 """Reading any level-0 window at any size from a reader's levels, in bounded memory."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from pathembed.remote.staging import Wanted, joined
 from pathembed.slides.geometry import Box
-from pathembed.slides.readers.base import BACKGROUND, Reader
+from pathembed.slides.readers.base import BACKGROUND, PartReader, Reader
 from pathembed.slides.resampling import Window, best_level, resample
 from pathembed.support.arrays import Pixels
 
@@ -14,9 +16,18 @@ _BLOCK_SIDE_PX = 2**14
 _DENSE_BLOCK = 0.7
 
 
+class _Block(NamedTuple):
+    """A box of one level, which is read at once, and the windows that are cut from it."""
+
+    level: int
+    box: Box
+    jobs: Sequence[tuple[Window, Pixels]]
+
+
 class Pyramid:
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
+        self._remote = reader if isinstance(reader, PartReader) and reader.staged else None
         self._levels, self._best_read = reader.header.levels, reader.header.best_read
 
     def read(self, window: Window, width: int, height: int) -> Pixels:
@@ -25,6 +36,32 @@ class Pyramid:
 
     def read_windows(self, windows: Sequence[Window], outs: Sequence[Pixels]) -> None:
         """Fill each array with its level-0 window. Neighbours in the list share their reading."""
+        self._fill(list(self._blocks(windows, outs)))
+
+    def wanted(self, windows: Sequence[Window], side_px: int) -> Wanted:
+        """What must be fetched of a remote slide to read these windows to squares of that side."""
+        outs = [np.empty((side_px, side_px, 3), np.uint8)] * len(windows)
+        return self._wanted_by(list(self._blocks(windows, outs)))
+
+    def _wanted_by(self, blocks: Sequence[_Block]) -> Wanted:
+        if self._remote is None:
+            return {}
+        found = []
+        for level in {block.level for block in blocks}:
+            frame = Box(0, 0, self._levels[level].width, self._levels[level].height)
+            boxes = (frame.overlap(block.box) for block in blocks if block.level == level)
+            found.append(self._remote.wanted(level, list(filter(None, boxes))))
+        return joined(found)
+
+    def _fill(self, blocks: Sequence[_Block]) -> None:
+        if self._remote and self._remote.staged:
+            self._remote.staged.fetch(self._wanted_by(blocks))
+        for level, box, jobs in blocks:
+            pixels = self._read_padded(level, box)
+            for window, out in jobs:
+                out[:] = resample(pixels, box, window, out.shape[1], out.shape[0])
+
+    def _blocks(self, windows: Sequence[Window], outs: Sequence[Pixels]) -> Iterator[_Block]:
         by_level: dict[int, list[tuple[Window, Pixels]]] = {}
         for window, out in zip(windows, outs, strict=True):
             level = best_level(self._levels, window, out.shape[1], out.shape[0])
@@ -32,10 +69,10 @@ class Pyramid:
         for level, jobs in by_level.items():
             pieces = [piece for job in jobs for piece in self._pieces(level, *job)]
             if self._best_read != "tiles" and pieces:
-                self._read_together(level, pieces)
+                yield from self._together(level, pieces)
             else:
                 for piece in pieces:
-                    self._read_together(level, [piece])
+                    yield from self._together(level, [piece])
 
     def _pieces(self, level: int, window: Window, out: Pixels) -> Iterator[tuple[Window, Pixels]]:
         """Halve a window until each piece fits in bounded memory."""
@@ -61,11 +98,11 @@ class Pyramid:
         else:  # One output pixel covers too much, so it is the mean of four.
             quarters = np.empty((2, 2, 3), np.uint8)
             for piece in self._pieces(level, window, quarters):
-                self._read_together(level, [piece])
+                self._fill(list(self._together(level, [piece])))
             out[:] = quarters.mean(axis=(0, 1)).round()
 
-    def _read_together(self, level: int, jobs: Sequence[tuple[Window, Pixels]]) -> None:
-        """Read one block around the windows, or split them if it would be large or sparse."""
+    def _together(self, level: int, jobs: Sequence[tuple[Window, Pixels]]) -> Iterator[_Block]:
+        """One block around the windows, or several if it would be large or sparse."""
         boxes = [window.support(self._levels[level]) for window, _ in jobs]
         x, y = min(box.x for box in boxes), min(box.y for box in boxes)
         block = Box(x, y, max(b.right for b in boxes) - x, max(b.bottom for b in boxes) - y)
@@ -74,12 +111,10 @@ class Pyramid:
             block.width * block.height > min(_BLOCK_PIXELS, needed / _DENSE_BLOCK)
             or max(block.width, block.height) > _BLOCK_SIDE_PX
         ):
-            self._read_together(level, jobs[: len(jobs) // 2])
-            self._read_together(level, jobs[len(jobs) // 2 :])
-            return
-        pixels = self._read_padded(level, block)
-        for window, out in jobs:
-            out[:] = resample(pixels, block, window, out.shape[1], out.shape[0])
+            yield from self._together(level, jobs[: len(jobs) // 2])
+            yield from self._together(level, jobs[len(jobs) // 2 :])
+        else:
+            yield _Block(level, block, jobs)
 
     def _read_padded(self, level: int, box: Box) -> Pixels:
         extent = self._levels[level]

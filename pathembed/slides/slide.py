@@ -1,32 +1,26 @@
-"""Opening a slide: choosing its reader and its scale, and reading any part at any size."""
+"""Opening a slide, on a disk or on a server: its scale, and reading any part at any size."""
 
 import io
-from collections.abc import Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
-import openslide
 from PIL import Image, ImageCms
 
 from pathembed.errors import Message, ScaleError, SlideError, UsageError
+from pathembed.remote.address import Address, Location, locate
+from pathembed.remote.staging import Staged, Wanted, stage
+from pathembed.slides.discovery import source_at
 from pathembed.slides.failures import IMAGE_PIXELS, decoding
-from pathembed.slides.formats import is_dicom, is_tiff, is_zarr, refuse_unsupported, series_at
 from pathembed.slides.geometry import Box
-from pathembed.slides.images import ImageReader
 from pathembed.slides.pyramid import Pyramid
 from pathembed.slides.readers.base import Reader
-from pathembed.slides.readers.libraries import ISyntaxReader, OpenSlideReader, open_dicom
+from pathembed.slides.readers.choice import open_reader, open_staged
 from pathembed.slides.resampling import Window
 from pathembed.support.arrays import Pixels
-from pathembed.support.file_names import CZI, ISYNTAX, MOSAIC_SUFFIXES, SLIDE_SUFFIXES
-from pathembed.support.files import as_path
 from pathembed.support.text import brief
-
-if TYPE_CHECKING:
-    from tifffile import TiffPage
-
 
 SLIDE_SIDE_PX = 2_000_000
 # From beyond a 100× oil objective to an overview scan. 600 dpi, a printing default, is 42.
@@ -38,7 +32,9 @@ HOW_TO_GIVE_SCALE = Message("Give its true µm/px with {slide_mpp}, or in a tabl
 class Slide:
     """Made by `open_slide`. Coordinates are level-0 pixels. Use it from one thread at a time."""
 
-    def __init__(self, path: Path, reader: Reader, mpp: float, *, icc: bool) -> None:
+    def __init__(
+        self, path: Location, reader: Reader, mpp: float, *, icc: bool, staged: Staged | None = None
+    ) -> None:
         header = reader.header
         self.path = path
         self.mpp = mpp
@@ -49,7 +45,7 @@ class Slide:
         self.bounds = (header.bounds or whole).overlap(whole) or whole
         self.origin_px = (header.bounds.x, header.bounds.y) if header.bounds else (0, 0)
         self.centre_offset_nm = header.centre_offset_nm
-        self._reader, self._pyramid = reader, Pyramid(reader)
+        self._reader, self._pyramid, self._staged = reader, Pyramid(reader), staged
         self._to_srgb = _colour_transform(reader.icc_profile()) if icc else None
 
     def __repr__(self) -> str:
@@ -64,6 +60,8 @@ class Slide:
     def close(self) -> None:
         """Release the file."""
         self._reader.close()
+        if self._staged:
+            self._staged.close()
 
     def read_region(
         self, x_px: int, y_px: int, width_px: int, height_px: int, out_width: int, out_height: int
@@ -79,29 +77,57 @@ class Slide:
 
     def read_windows(self, windows: Sequence[Window], outs: Sequence[Pixels]) -> None:
         """Fill each array with its level-0 window. Neighbours in the list share their reading."""
-        with decoding(self.path):
+        with _reading(self.path, self._staged):
             self._pyramid.read_windows(windows, outs)
             if self._to_srgb:
                 for out in outs:
                     out[:] = np.asarray(self._to_srgb.apply(Image.fromarray(out)))
 
+    def wanted(self, windows: Sequence[Window], side_px: int) -> Wanted:
+        """What reading these windows, each to a square of that side, needs of a remote slide."""
+        with _reading(self.path, self._staged):
+            return self._pyramid.wanted(windows, side_px)
+
+
+@contextmanager
+def _reading(path: Location, staged: Staged | None) -> Iterator[None]:
+    with staged.reading() if staged else nullcontext(), decoding(path):
+        yield
+
 
 def open_slide(
-    path: Path | str,
+    path: Location | str,
     *,
     mpp: float | None = None,
     fallback_mpp: float | None = None,
     icc: bool = False,
 ) -> Slide:
-    """Open a slide file, or a DICOM series by its folder or any member.
+    """Open a slide file, or a DICOM series by its folder or any member. It may be an address.
 
     `mpp` overrides the file's scale; `fallback_mpp` serves only if the file has no believable
     one. With `icc`, an embedded colour profile converts the pixels to sRGB.
     """
-    path = as_path(path)
-    with decoding(path), ExitStack() as stack:
-        reader = _open_reader(path)
-        stack.callback(reader.close)
+    path = locate(path)
+    place = path if isinstance(path, Path) else _staged_at(path)
+    return open_place(place, mpp=mpp, fallback_mpp=fallback_mpp, icc=icc)
+
+
+def _staged_at(address: Address) -> Staged:
+    source = source_at(address, as_slide=True)
+    return stage(source.path, source.parts)
+
+
+def open_place(
+    place: Path | Staged, *, mpp: float | None, fallback_mpp: float | None, icc: bool
+) -> Slide:
+    """`open_slide` for a path, or for a remote slide's stand-in, which the slide then closes."""
+    path, staged = (place, None) if isinstance(place, Path) else (place.path, place)
+    with ExitStack() as stack:
+        if staged:
+            stack.callback(staged.close)
+        with _reading(path, staged):
+            reader = open_reader(place) if isinstance(place, Path) else open_staged(place)
+            stack.callback(reader.close)
         base = reader.header.levels[0]
         if max(base.width, base.height) > SLIDE_SIDE_PX:
             raise SlideError(
@@ -109,7 +135,8 @@ def open_slide(
                 f"{SLIDE_SIDE_PX:,} a side. Export the part that holds tissue."
             )
         chosen = _choose_mpp(path, reader.header.mpp_xy, mpp, fallback_mpp)
-        slide = Slide(path, reader, chosen, icc=icc)
+        with _reading(path, staged):
+            slide = Slide(path, reader, chosen, icc=icc, staged=staged)
         stack.pop_all()
         return slide
 
@@ -129,7 +156,10 @@ def _believable_mpp(mpp_xy: tuple[float, float] | None) -> float | None:
 
 
 def _choose_mpp(
-    path: Path, mpp_xy: tuple[float, float] | None, override: float | None, fallback: float | None
+    path: Location,
+    mpp_xy: tuple[float, float] | None,
+    override: float | None,
+    fallback: float | None,
 ) -> float:
     """The override, else the file's believable scale, else the fallback. Never a guess."""
     for mpp in (override, _believable_mpp(mpp_xy), fallback):
@@ -146,73 +176,3 @@ def _choose_mpp(
         claim = " by ".join(dict.fromkeys(f"{mpp:.4g}" for mpp in mpp_xy))
         fault = f"claims a scale of {claim} µm/px, which is not believable"
     raise ScaleError(Message("{} {}. {}", path, fault, HOW_TO_GIVE_SCALE))
-
-
-def _open_reader(path: Path) -> Reader:
-    """The fastest reader that gives this file's true pixels. Slow imports wait until needed."""
-    refuse_unsupported(path)
-    if is_zarr(path):
-        from pathembed.slides.readers.ome_zarr import open_zarr
-
-        return open_zarr(path)
-    if path.is_dir():
-        return open_dicom(series_at(path).files)
-    if not path.stat().st_size:
-        raise SlideError(f"{path} is empty (0 bytes). Copy it again from its source.")
-    if path.suffix.lower() == ISYNTAX:
-        return ISyntaxReader(path)
-    if is_dicom(path):
-        return open_dicom(series_at(path).files)
-    if path.suffix.lower() == CZI:
-        from pathembed.slides.readers.czi import open_czi
-
-        return open_czi(path)
-    vendor = openslide.OpenSlide.detect_format(path)
-    if vendor == "leica":
-        from pathembed.slides.readers.leica import open_leica
-
-        return open_leica(path)
-    if vendor in (None, "generic-tiff", "aperio") and is_tiff(path):
-        return _open_tiff(path, vendor)
-    if vendor is None and path.suffix.lower() not in SLIDE_SUFFIXES:
-        return ImageReader(path)
-    return OpenSlideReader(path)
-
-
-def _open_tiff(path: Path, vendor: str | None) -> Reader:
-    from tifffile import TiffFile
-
-    from pathembed.slides.readers.tiff import open_tiff
-    from pathembed.slides.readers.tiff_level import is_jpeg_tiled
-
-    with ExitStack() as stack:
-        tiff = stack.enter_context(TiffFile(path))
-        if not tiff.pages:
-            raise ValueError("the file is truncated")
-        if vendor is None and path.suffix.lower() in MOSAIC_SUFFIXES:
-            raise NotImplementedError("OpenSlide does not recognise its vendor's layout")
-        lacks_tiles = vendor and any(0 in page.databytecounts for page in tiff.pages)
-        if vendor == "aperio":
-            # OpenSlide redraws the levels above a missing Aperio tile, which hold garbage.
-            needs_openslide = lacks_tiles or not is_jpeg_tiled(tiff.pages.first)
-            if needs_openslide and not _is_mislabelled(path, tiff.pages.first):
-                return OpenSlideReader(path)
-        reader = open_tiff(path, tiff, _stored_bounds(path) if lacks_tiles else None)
-        stack.pop_all()
-        return reader
-
-
-def _is_mislabelled(path: Path, page: "TiffPage") -> bool:
-    """Whether the colour tags are wrong. OpenSlide would believe them."""
-    from pathembed.slides.readers.tiff_level import TiffLevel
-
-    with suppress(SlideError, ValueError, IndexError):
-        return TiffLevel(path, [page]).is_mislabelled()
-    return False
-
-
-def _stored_bounds(path: Path) -> Box | None:
-    """The stored area of a sparse file, as OpenSlide finds it. QuPath counts from its corner."""
-    with suppress(openslide.OpenSlideError), closing(OpenSlideReader(path)) as reader:
-        return reader.header.bounds
-    return None

@@ -4,10 +4,12 @@ import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, Self
 
 from pathembed.errors import Failure, Message
+from pathembed.remote.address import is_address
 from pathembed.store.catalogue import Catalogue
 from pathembed.support.file_names import strip_slide_extension
 from pathembed.support.files import absolute
@@ -54,7 +56,7 @@ def as_failed_inputs(
     failed = [
         FailedInput(
             _as_text(ids.get(str(failure.path)) or strip_slide_extension(Path(failure.path).name)),
-            _as_text(absolute(Path(failure.path))),
+            _as_text(failure.path if is_address(failure.path) else absolute(Path(failure.path))),
             Message("{}", failure.reason).edited(_as_text),
         )
         for failure in failures
@@ -90,6 +92,9 @@ def note_failures(
         return
     stored, settled = {slide.slide_id: slide for slide in catalogue.slides()}, set(settled_ids)
     paths = {stored[name].path for name in settled & stored.keys()}
+    # A folder that a server would not list has been listed, if a slide in it is settled.
+    for path in [path for path in paths if path and is_address(path)]:
+        paths.update(accumulate(path.split("/"), "{}/{}".format))
     by_path = {
         old.path: old for old in before if old.slide_id not in settled and old.path not in paths
     }

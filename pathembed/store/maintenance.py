@@ -14,6 +14,7 @@ from pathembed.errors import (
     DamagedFileError,
     ModelError,
 )
+from pathembed.remote.address import Location, can_be_reached, for_each, locate
 from pathembed.store.collection import Collection
 from pathembed.store.failures import FailedInput, failed_inputs
 from pathembed.store.features import (
@@ -157,7 +158,9 @@ def _unreachable_slides(collection: Path | str) -> list[str]:
         slides = Collection(collection).slides()
     except DamagedCatalogueError:
         return []
-    gone = [slide.slide_id for slide in slides if slide.path and not os.access(slide.path, os.R_OK)]
+    paths = {slide.slide_id: locate(slide.path) for slide in slides if slide.path}
+    readable = for_each(_can_be_read, list(paths.values()))
+    gone = [name for name, is_readable in zip(paths, readable, strict=True) if not is_readable]
     if not gone:
         return []
     return [
@@ -165,6 +168,10 @@ def _unreachable_slides(collection: Path | str) -> list[str]:
         "read. Searching and scoring work, without their pictures. `pathembed relink FOLDER` "
         "finds them in a new place."
     ]
+
+
+def _can_be_read(path: Location) -> bool:
+    return os.access(path, os.R_OK) if isinstance(path, Path) else can_be_reached(path)
 
 
 def check(collection: Path | str) -> list[str]:

@@ -1,9 +1,9 @@
 """The pixels behind stored tiles, for as long as their slide is the one that was embedded."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
-from pathembed.errors import SlideError
+from pathembed.errors import InstallationError, SlideError
+from pathembed.remote.address import Location, locate
 from pathembed.slides.discovery import is_as_embedded, source_at
 from pathembed.slides.failures import decoding
 from pathembed.slides.geometry import Box
@@ -41,11 +41,15 @@ def read_box(slide: Slide, box: Box, longest_px: int) -> Pixels:
     return slide.read_region(box.x, box.y, box.width, box.height, *fitted(box, longest_px))
 
 
-def _unchanged_path(stored: StoredSlide) -> Path:
+def _unchanged_path(stored: StoredSlide) -> Location:
     if stored.path is None:
         raise SlideError(f"{stored.slide_id} was stored without its image.")
-    path = Path(stored.path)
-    if not path.exists():
+    path = locate(stored.path)
+    try:
+        is_there = path.exists()
+    except InstallationError as error:  # Searching goes on without the pictures.
+        raise SlideError(error.message) from error
+    if not is_there:
         raise SlideError(f"{path} is gone. If it has moved, `pathembed relink FOLDER` finds it.")
     # An imported slide's digest is that of its feature file.
     digest = "" if stored.kind == "imported" else stored.digest

@@ -2,61 +2,69 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import takewhile
+from operator import attrgetter
 from pathlib import Path
 
 from pathembed.errors import Failure, SlideError, UsageError
+from pathembed.remote.address import Location, can_be_reached, for_each, locate
+from pathembed.remote.dicomweb import slides_on
 from pathembed.slides.discovery import Source, digest_of, discover, stamp_of
+from pathembed.slides.failures import failure_of
 from pathembed.slides.slide import open_slide
 from pathembed.store.records import SlideInfo, Transfer
 from pathembed.store.writer import writing
-from pathembed.support.files import as_path, exists, explained, sampled_digest
+from pathembed.support.files import SAMPLED_LENGTH, as_path, explained, is_same_digest
 from pathembed.support.progress import progress_bar
 
 
-def relink(folder: Path | str, collection: Path | str, *, progress: bool = False) -> Transfer:
+def relink(
+    folder: Path | str, collection: Path | str, *, dicomweb: bool = False, progress: bool = False
+) -> Transfer:
     """Point the collection at those of its slides that are under `folder`, renamed or not.
 
-    A slide that is neither there nor at its old path is listed in `failed`. No vector changes.
+    That may be an address, and with `dicomweb` it is a server's. A slide that is neither there nor
+    at its old path is listed in `failed`. No vector changes.
     """
-    started, folder = time.monotonic(), as_path(folder)
-    if not folder.is_dir():
-        raise UsageError(f"{folder} is not a folder. Name the one that the slides are in now.")
+    started, place = time.monotonic(), locate(folder)
+    if not dicomweb and not place.is_dir():
+        raise UsageError(f"{place} is not a folder. Name the one that the slides are in now.")
     with writing(as_path(collection), "relink") as writer:
-        found = discover([folder])
-        by_digest, by_name, failed = defaultdict(list), defaultdict(list), []
-        for source in progress_bar(found.sources, desc="Reading", unit="file", shown=progress):
-            by_name[source.path.name].append(source)
-            try:
-                # Earlier releases stored only the sampled digest.
-                for digest in {digest_of(source), sampled_digest(source.parts)}:
-                    by_digest[digest].append(source)
-            except OSError as error:
-                failed.append(Failure(source.path, explained(error)))
+        found = discover(slides_on(place) if dicomweb else [place])
+        (by_sample, failed), by_name = _by_sample(found.sources, progress), defaultdict(list)
+        for each in found.sources:
+            by_name[each.path.name].append(each)
         slides, moves = writer.collection.known_slides(), []
-        names = {Path(slide.path or "").name for slide in slides}
-        paths = ((Path(failure.path), failure.reason) for failure in found.unreadable)
+        olds = [locate(slide.path or "") for slide in slides]
+        names = {old.name for old in olds}
         failed += [
-            Failure(path, why) for path, why in paths if path.name in names or not path.is_file()
+            failure
+            for failure in found.unreadable
+            if (path := locate(failure.path)).name in names
+            or not can_be_reached(path)
+            or path.is_dir()
         ]
-        for slide in slides:
-            namesakes = by_name[Path(slide.path or "").name]
-            if source := _new_place(slide, by_digest, namesakes):
+        not_found = 0
+        for slide, old, is_there in zip(slides, olds, for_each(can_be_reached, olds), strict=True):
+            namesakes = by_name[old.name]
+            alike = by_sample.get(slide.digest[:SAMPLED_LENGTH], {})
+            same = [each for each, digest in alike.items() if is_same_digest(digest, slide.digest)]
+            if source := _new_place(slide, same, namesakes, is_there=is_there):
                 # An imported slide's stamp is that of its feature file.
                 stamp = slide.stamp if slide.kind == "imported" else stamp_of(source)
                 moves.append((slide.slide_id, str(source.path), stamp))
-            elif slide.path and not exists(Path(slide.path)):
+            elif slide.path and not is_there:
                 other = (
                     f" {namesakes[0].path} has its name, and other content." if namesakes else ""
                 )
-                reason = f"{slide.slide_id!r} is gone from there, and is not in {folder}.{other}"
+                reason = f"{slide.slide_id!r} is gone from there, and is not in {place}.{other}"
                 failed.append(Failure(slide.path, reason))
+                not_found += 1
         with writer.collection.catalogue(write=True) as catalogue:
             for move in moves:
                 catalogue.relink_slide(*move)
-    not_found = sum(isinstance(failure.path, str) for failure in failed)
     return Transfer(
         embedded=len(moves),
         skipped=len(slides) - len(moves) - not_found,
@@ -67,27 +75,51 @@ def relink(folder: Path | str, collection: Path | str, *, progress: bool = False
     )
 
 
+def _by_sample(
+    sources: Sequence[Source], progress: bool
+) -> tuple[dict[str, dict[Source, str]], list[Failure]]:
+    """The sources with their digests, by the sampled half of these, which is all that some have."""
+    by_path, by_sample = {each.path: each for each in sources}, dict[str, dict[Source, str]]()
+    failed: list[Failure] = []
+
+    def add(path: Location) -> None:
+        try:
+            if (source := by_path[path]).fault:
+                raise SlideError(source.fault)
+            digest = digest_of(source)
+            by_sample.setdefault(digest[:SAMPLED_LENGTH], {})[source] = digest
+        except (OSError, SlideError) as error:
+            failed.append(failure_of(path, explained(error)))
+        bar.update()
+
+    with progress_bar(total=len(sources), desc="Reading", unit="file", shown=progress) as bar:
+        for_each(add, list(by_path))
+    return by_sample, failed
+
+
 def _new_place(
-    slide: SlideInfo, by_digest: Mapping[str, Sequence[Source]], namesakes: Sequence[Source]
+    slide: SlideInfo, same: Sequence[Source], namesakes: Sequence[Source], *, is_there: bool
 ) -> Source | None:
     """The file that a slide has moved to, or None if it has not moved or cannot be told."""
     if slide.kind == "imported":
         same = [source for source in namesakes if _has_size_of(source, slide)]
         if len(same) > 1:
             return None
-    else:
-        same = list(by_digest.get(slide.digest, ()))
-    old = Path(slide.path or "")
+    old = locate(slide.path or "")
     if any(source.path == old for source in same):
         return None
     # Among copies, take the one whose path ends most like the old one. If the old file is still
     # there, a copy under another name is not its new place.
-    best = max(same, key=lambda source: _shared_ending(source.path, old), default=None)
+    best = max(
+        sorted(same, key=attrgetter("id")),
+        key=lambda source: _shared_ending(source.path, old),
+        default=None,
+    )
     renamed = best and best.path.name != old.name
-    return None if renamed and slide.path and exists(old) else best
+    return None if renamed and slide.path and is_there else best
 
 
-def _shared_ending(first: Path, second: Path) -> int:
+def _shared_ending(first: Location, second: Location) -> int:
     pairs = zip(reversed(first.parts), reversed(second.parts), strict=False)
     return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
 

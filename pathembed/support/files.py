@@ -4,6 +4,7 @@ import errno
 import fcntl
 import gzip
 import hashlib
+import io
 import json
 import os
 import re
@@ -15,23 +16,33 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, Literal, Protocol, cast
 
 import platformdirs
 
 from pathembed.errors import Message
 
 PARTIAL_SUFFIX = ".partial"
+SAMPLED_LENGTH = 32
 _HOST = hashlib.sha256(os.fsencode(os.uname().nodename)).hexdigest()[:8]
 _PARTIAL = re.compile(r"\.((?P<host>\w{8})-(?P<process>\d{1,9})-\w{16}|[0-9a-f]{32})\.partial")
 # We cannot tell whether a process on another machine still runs, so its files go by their age.
 _ABANDONED_AFTER_S = 24 * 3600
 _FINISHED = ".finished"
 _SAMPLE_BYTES, _MORE_SAMPLES = 1 << 16, 16
-_MOST_HASHED_WHOLE = 64 << 20
+_MOST_HASHED_WHOLE, _MOST_FETCHED_WHOLE = 64 << 20, 512 << 10
 _LEAST_RANDOM_GAP = 75  # Two random bytes differ by 85 on average.
 _NO_MEMBER = re.compile(r"__MACOSX/|/$|(^|/)\.(?!/)")
+
+
+class Readable(Protocol):
+    """A file's path, or its address on a server."""
+
+    def open(self, mode: Literal["rb"]) -> IO[bytes]: ...
+
+    def stat(self) -> Any: ...
 
 
 def cache_folder() -> Path:
@@ -112,19 +123,19 @@ def explained(error: Exception) -> str:
     return f"{path}: {error.strerror}."
 
 
-def sampled_digest(parts: Iterable[Path]) -> str:
+def sampled_digest(parts: Iterable[Readable]) -> str:
     """A hash of each file's size, start, middle and end, which is quick to take."""
     digest = hashlib.sha256()
     for part in parts:
         with part.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
+            size = file.seek(0, os.SEEK_END)
             digest.update(str(size).encode())
             for offset in sorted({0, size // 2, max(0, size - _SAMPLE_BYTES)}):
-                digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
-    return digest.hexdigest()[:32]
+                digest.update(_sample_at(file, offset))
+    return digest.hexdigest()[:SAMPLED_LENGTH]
 
 
-def thorough_digest(parts: Sequence[Path]) -> str:
+def thorough_digest(parts: Sequence[Readable]) -> str:
     """`sampled_digest`, followed by a hash that tells apart the files which that one cannot.
 
     A file is read whole, unless it is large and compressed. Then its size and any of its samples
@@ -135,14 +146,35 @@ def thorough_digest(parts: Sequence[Path]) -> str:
     digest = hashlib.sha256()
     for part in parts:
         with part.open("rb") as file:
-            if (size := os.fstat(file.fileno()).st_size) > _MOST_HASHED_WHOLE:
-                offsets = range(size // _MORE_SAMPLES // 2, size, size // _MORE_SAMPLES)
-                samples = [os.pread(file.fileno(), _SAMPLE_BYTES, offset) for offset in offsets]
+            if (size := file.seek(0, os.SEEK_END)) > _MOST_HASHED_WHOLE:
+                samples = list(_spread_samples(file, size))
                 if any(map(_looks_compressed, samples)):
                     digest.update(b"".join(samples))
                     continue
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return sampled_digest(parts) + digest.hexdigest()[:32]
+            file.seek(0)
+            digest.update(hashlib.file_digest(cast(io.RawIOBase, file), "sha256").digest())
+    return sampled_digest(parts) + digest.hexdigest()[:SAMPLED_LENGTH]
+
+
+def thrifty_digest(parts: Sequence[Readable]) -> str:
+    """For files that must be fetched: only `sampled_digest`, if compressed and not tiny."""
+    largest = max(parts, key=lambda part: part.stat().st_size)
+    if (size := largest.stat().st_size) > _MOST_FETCHED_WHOLE:
+        with largest.open("rb") as file:
+            samples = chain([_sample_at(file, size // 2)], _spread_samples(file, size))
+            if any(map(_looks_compressed, samples)):
+                return sampled_digest(parts)
+    return thorough_digest(parts)
+
+
+def _sample_at(file: IO[bytes], offset: int) -> bytes:
+    file.seek(offset)
+    return file.read(_SAMPLE_BYTES)
+
+
+def _spread_samples(file: IO[bytes], size: int) -> Iterator[bytes]:
+    step = size // _MORE_SAMPLES
+    return (_sample_at(file, offset) for offset in range(step // 2, size, step))
 
 
 def _looks_compressed(sample: bytes) -> bool:
@@ -156,7 +188,10 @@ def _looks_compressed(sample: bytes) -> bool:
 def comparable_digests(digests: Sequence[str]) -> list[str]:
     """The digests, cut so that those which `is_same_digest` are equal."""
     stored = set(digests)
-    return [digest[:32] if digest[:32] in stored else digest for digest in digests]
+    return [
+        digest[:SAMPLED_LENGTH] if digest[:SAMPLED_LENGTH] in stored else digest
+        for digest in digests
+    ]
 
 
 def digest_of_facts(*facts: object) -> str:
@@ -165,7 +200,7 @@ def digest_of_facts(*facts: object) -> str:
 
 
 def is_same_digest(first: str, second: str) -> bool:
-    """Earlier releases stored only the sampled half of a digest, which is then all to go by."""
+    """An old or remote slide may have only the sampled half, which is then all to go by."""
     shorter, longer = sorted((first, second), key=len)
     return longer.startswith(shorter) and (bool(shorter) or not longer)
 

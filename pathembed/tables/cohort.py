@@ -60,15 +60,16 @@ def patient_of(slide_id: str, row: Row) -> str:
 
     That is its `case_id`, or else a column such as `patient_id`, or else its TCGA barcode.
     """
-    if (given := row.get("case_id", "")) != slide_id and _is_id(given):
+    if (given := row.get("case_id", "")) != slide_id and is_id(given):
         return given
     for column in _columns_named(_PATIENT_NAMES, tuple(row)):
-        if column != "case_id" and _is_id(cell := row[column]):
+        if column != "case_id" and is_id(cell := row[column]):
             return tcga_patient(cell) or loose_id(cell)
     return next(filter(None, map(tcga_patient, slide_id.split("/"))), slide_id)
 
 
-def _is_id(cell: str) -> bool:
+def is_id(cell: str) -> bool:
+    """Whether a cell names someone or something, unlike `NA` or `Unknown`."""
     return bool(as_label(cell)) and not _PERHAPS_MISSING.fullmatch(plain(cell))
 
 
@@ -100,7 +101,7 @@ def hospital_of(row: Row, *ids: str) -> str:
     It is the first hospital column that is filled, or else the site code of a TCGA barcode among
     the `ids`.
     """
-    written = (plain(row[column]) for column in hospital_columns(row) if _is_id(row[column]))
+    written = (plain(row[column]) for column in hospital_columns(row) if is_id(row[column]))
     coded = (barcode.split("-")[1] for barcode in map(tcga_patient, ids) if barcode)
     return next(chain(written, coded), "")
 

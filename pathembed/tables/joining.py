@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from pathembed.errors import Message, Option, TableError, UsageError
+from pathembed.remote.address import Location, is_address, locate, without_secrets
 from pathembed.support.file_names import strip_slide_extension
 from pathembed.support.files import absolute, as_path, thorough_digest
 from pathembed.support.text import brief, some_names, warn_about
@@ -109,7 +109,9 @@ class Matcher:
         return exact or next((ids for ids in loose if len(ids) == 1), []) or self._barcode(bag)
 
     def path(self, cell: str) -> list[str]:
-        path = str(path_in_table(self._table, cell))
+        path = cell
+        with suppress(UsageError):  # An address of another kind may still end in a slide's name.
+            path = str(path_in_table(self._table, cell))
         if path in self._by_path:
             return self._by_path[path]
         # A path from another machine, or from before a move, matches by its longest ending.
@@ -141,7 +143,15 @@ def read_metadata(given: AnyTable, key: str | None = None) -> Table:
 
     A table without a known key is read too, so that the join can say which column would do.
     """
-    read = partial(read_any_table, given)
+
+    def read(needs: Sequence[str]) -> Table:
+        table = read_any_table(given, needs=needs)
+        for row in table.rows:
+            row.update(
+                {name: without_secrets(name, cell) for name, cell in row.items() if ":/" in cell}
+            )
+        return table
+
     named = [column_name(key), ALIASES.get(column_name(key), column_name(key))] if key else []
     for needs in [named, ()] if key else [_KEYS, list(_FURTHER_KEYS), ()]:
         with suppress(NoHeaderError):
@@ -374,11 +384,13 @@ def _key_of(
     )
 
 
-def path_in_table(table: Table, written: str) -> Path:
+def path_in_table(table: Table, written: str) -> Location:
     """The path in a cell, relative to the table's folder or else to the working directory.
 
-    Backslashes count as separators.
+    Backslashes count as separators. An address stays as it is.
     """
+    if is_address(written):
+        return locate(written)
     path = Path(written.replace("\\", "/")).expanduser()
     beside = table.path.parent / path
     return absolute(path if path.exists() and not beside.exists() else beside)

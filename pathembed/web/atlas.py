@@ -3,7 +3,7 @@
 import asyncio
 import threading
 import weakref
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -21,6 +21,7 @@ from pathembed.mil.scoring import score_slides
 from pathembed.quality.measuring import measures_of
 from pathembed.quality.qc import assess
 from pathembed.quality.report import Quality
+from pathembed.remote.staging import NoRoomError
 from pathembed.slides.geometry import Box
 from pathembed.slides.slide import Slide
 from pathembed.slides.tiling import Tiling
@@ -99,7 +100,15 @@ class OpenSlides:
         if stored.kind == "patch":
             return read_patch(stored, longest_px)
         # A file that was touched is opened again, and so checked again.
-        handle = self._handles.get((stored.path, stored.digest, _file_state(stored.path)), _Handle)
+        key = stored.path, stored.stamp, stored.digest, _file_state(stored.path)
+        try:
+            return self._read(key, stored, box, longest_px)
+        except NoRoomError:
+            self.close()
+            return self._read(key, stored, box, longest_px)
+
+    def _read(self, key: Hashable, stored: StoredSlide, box: Box | None, longest_px: int) -> Pixels:
+        handle = self._handles.get(key, _Handle)
         with handle.lock:
             if handle.slide is None:
                 handle.slide = open_stored(stored, icc=self._icc)

@@ -16,6 +16,7 @@ from PIL import Image
 from pathembed.errors import SlideError
 from pathembed.slides.discovery import digest_of, discover
 from pathembed.slides.images import load_image
+from pathembed.slides.readers.tiff_level import TiffLevel
 from pathembed.slides.slide import open_slide
 from tests.slides.common import difference, planned
 from tests.support.slide_formats import (
@@ -290,7 +291,7 @@ def test_only_damage_is_called_damage(tmp_path, scene, monkeypatch):
         raise OSError(errno.EIO, os.strerror(errno.EIO))
 
     sound = write_ome_tiff(tmp_path / "sound.tif", scene)
-    monkeypatch.setattr(os, "pread", fail)
+    monkeypatch.setattr(TiffLevel, "_stored", fail)
     assert "Input/output error" in cause(sound)
 
 

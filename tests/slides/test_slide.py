@@ -60,7 +60,7 @@ CONTAINERS = {
     "jpeg.ome.tiff": (partial(write_ome_tiff, compression="jpeg"), "jpeg-tiles", 5),
     "channels.ome.tiff": (partial(write_ome_tiff, channels_apart=True), "tifffile", 0),
     "hamamatsu.vms": (write_vms, "openslide", 5),
-    "dicom": (write_series, "openslide", 5),
+    "dicom": (write_series, "wsidicom", 5),
     "dicom-ybr-full": (partial(write_series, photometric="YBR_FULL"), "wsidicom", 5),
     "plain.png": (write_png, "pillow", 0),
 }

@@ -1,15 +1,16 @@
 """Generated slides in containers other than plain SVS."""
 
 import struct
+from functools import partial
 from itertools import product
 
 import imagecodecs
 import numpy as np
 import tifffile
 from PIL import Image
-from pydicom import Dataset
+from pydicom import Dataset, dcmread
 from pydicom.dataset import FileMetaDataset
-from pydicom.encaps import encapsulate
+from pydicom.encaps import encapsulate, generate_frames
 from pydicom.uid import JPEGBaseline8Bit, VLWholeSlideMicroscopyImageStorage, generate_uid
 
 from tests.support.slides import GLASS, reduced
@@ -207,24 +208,38 @@ def write_vms(path, pixels, centre_offset_nm=(0, 0)):
 
 
 def write_dicom(
-    folder, pixels, *, photometric="YBR_FULL_422", suffix=".dcm", padded=False, before=()
+    folder,
+    pixels,
+    *,
+    photometric="YBR_FULL_422",
+    suffix=".dcm",
+    padded=False,
+    before=(),
+    mpp=0.5,
+    encoding=None,
+    **attributes,
 ):
-    """A series of two levels at 0.5 µm/px. OpenSlide rejects `photometric="YBR_FULL"`.
+    """A series of two levels. OpenSlide rejects `photometric="YBR_FULL"`.
 
     `padded` levels count whole frames in their size, as Philips's do. `before` are focal planes.
+    `encoding` is a transfer syntax and its encoder, in place of JPEG.
     """
     folder.mkdir(parents=True, exist_ok=True)
     shared = ("StudyInstanceUID", "SeriesInstanceUID", "FrameOfReferenceUID")
     uids = {name: generate_uid() for name in shared}
     sampling = "444" if photometric == "YBR_FULL" else "422"
+    jpeg = partial(imagecodecs.jpeg8_encode, level=95, subsampling=sampling)
+    syntax, encode = encoding or (JPEGBaseline8Bit, jpeg)
     paths = []
     for down in (1, 4):
         level = reduced(pixels, down)
         tiles = [it for each in (*before, pixels) for it in stored_tiles(reduced(each, down), 256)]
         rows, columns = (side + -side % 256 * padded for side in level.shape[:2])
-        frames = [imagecodecs.jpeg8_encode(it, 95, subsampling=sampling) for it in tiles]
+        frames = list(map(encode, tiles))
         measures = _dataset(
-            PixelSpacing=[0.0005 * down] * 2, SliceThickness=0.001, SpacingBetweenSlices=0.001
+            PixelSpacing=[round(mpp * down / 1000, 12)] * 2,
+            SliceThickness=0.001,
+            SpacingBetweenSlices=0.001,
         )
         data = _dataset(
             **uids,
@@ -252,13 +267,78 @@ def write_dicom(
             BitsStored=8,
             HighBit=7,
             PixelRepresentation=0,
-            PixelData=encapsulate(frames),
+            PixelData=encapsulate(frames) if syntax.is_compressed else b"".join(frames),
         )
+        data.update(attributes)
         data.file_meta = FileMetaDataset()
-        data.file_meta.TransferSyntaxUID = JPEGBaseline8Bit
+        data.file_meta.TransferSyntaxUID = syntax
         paths.append(folder / f"{data.SOPInstanceUID}{suffix}")
         data.save_as(paths[-1], enforce_file_format=True)
     return paths
+
+
+def make_sparse(path, left_out=()):
+    """Store a DICOM level's frames backwards and with their positions, but for those `left_out`."""
+    data = dcmread(path)
+    frames = list(generate_frames(data.PixelData))
+    kept = [at for at in reversed(range(len(frames))) if at not in left_out]
+    columns, groups = -(-data.TotalPixelMatrixColumns // 256), []
+    for at in kept:
+        place = _dataset(
+            ColumnPositionInTotalImagePixelMatrix=at % columns * 256 + 1,
+            RowPositionInTotalImagePixelMatrix=at // columns * 256 + 1,
+            ZOffsetInSlideCoordinateSystem=0,
+        )
+        groups.append(_dataset(PlanePositionSlideSequence=[place]))
+    data.DimensionOrganizationType, data.PerFrameFunctionalGroupsSequence = "TILED_SPARSE", groups
+    data.NumberOfFrames, data.PixelData = len(kept), encapsulate([frames[at] for at in kept])
+    data.save_as(path)
+
+
+def encapsulate_again(path, **options):
+    data = dcmread(path)
+    data.PixelData = encapsulate(list(generate_frames(data.PixelData)), **options)
+    data.save_as(path)
+
+
+def concatenate(path):
+    """Spread a DICOM level over two files, and return the second."""
+    data, second = dcmread(path), path.with_stem("rest")
+    frames = list(generate_frames(data.PixelData))
+    data.SOPInstanceUIDOfConcatenationSource, data.ConcatenationUID = generate_uid(), generate_uid()
+    for number, (target, start, stop) in enumerate([(path, 0, 7), (second, 7, len(frames))], 1):
+        data.SOPInstanceUID, data.InConcatenationNumber = generate_uid(), number
+        data.ConcatenationFrameOffsetNumber, data.NumberOfFrames = start, stop - start
+        data.PixelData = encapsulate(frames[start:stop])
+        data.save_as(target, enforce_file_format=True)
+    return second
+
+
+def write_philips(path, pixels):
+    """A Philips TIFF at 0.5 µm/px, as CAMELYON's are: levels that are padded to whole tiles."""
+
+    def attribute(name, content):
+        return f'<Attribute Name="{name}">{content}</Attribute>'
+
+    def objects(kind, *contents):
+        listed = "".join(f'<DataObject ObjectType="{kind}">{it}</DataObject>' for it in contents)
+        return f"<Array>{listed}</Array>"
+
+    spacings = [attribute("DICOM_PIXEL_SPACING", f'"{mm}" "{mm}"') for mm in (0.0005, 0.002)]
+    levels = objects("PixelDataRepresentation", *spacings)
+    scan = attribute("PIM_DP_IMAGE_TYPE", "WSI") + spacings[0]
+    scan += attribute("PIIM_PIXEL_DATA_REPRESENTATION_SEQUENCE", levels)
+    scans = attribute("PIM_DP_SCANNED_IMAGES", objects("DPScannedImage", scan))
+    described = {"description": f'<DataObject ObjectType="DPUfsImport">{scans}</DataObject>'}
+    options = {"tile": (256, 256), "compression": "jpeg", "metadata": None}
+    with tifffile.TiffWriter(path) as tiff:
+        for down in (1, 4):
+            level = reduced(pixels, down)
+            padding = [(0, -side % 256) for side in level.shape[:2]] + [(0, 0)]
+            level = np.pad(level, padding, constant_values=GLASS)
+            own = {"subfiletype": 1} if down > 1 else described
+            tiff.write(level, software="Philips DP v1.0", **own, **options)
+    return path
 
 
 def _dataset(**attributes):

@@ -1,13 +1,14 @@
 """What every reader offers: a pyramid of levels, and boxes of their pixels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, Protocol, runtime_checkable
 
 import numpy as np
 
+from pathembed.remote.staging import Staged, Wanted
 from pathembed.slides.geometry import Box
-from pathembed.support.arrays import Pixels
+from pathembed.support.arrays import Integers, Pixels
 
 BACKGROUND = 255
 # Files round the scales of their levels by less than this.
@@ -79,6 +80,26 @@ class Reader(Protocol):
 
     def close(self) -> None:
         """Release the file."""
+
+
+@runtime_checkable
+class PartReader(Protocol):
+    """A reader that can tell what it will read of a remote slide, so that only that is fetched."""
+
+    staged: Staged | None
+
+    def wanted(self, level: int, boxes: Sequence[Box]) -> Wanted: ...
+
+
+def segments_under(boxes: Sequence[Box], width: int, height: int) -> Integers:
+    """The column and row [N, 2] of each segment of that size which any of the boxes meets."""
+    met = {
+        (column, row)
+        for box in boxes
+        for row in range(box.y // height, -(-box.bottom // height))
+        for column in range(box.x // width, -(-box.right // width))
+    }
+    return np.array(list(met), np.int64).reshape(-1, 2)
 
 
 def segments_to_cache(segment_px: int, regions: int) -> int:

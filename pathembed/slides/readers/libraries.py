@@ -1,33 +1,36 @@
-"""Readers that wrap a library: OpenSlide, wsidicom and libisyntax."""
+"""Readers that wrap a library: OpenSlide and libisyntax."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import openslide
 
 from pathembed.errors import SlideError
+from pathembed.remote.staging import StagedFiles, Wanted
 from pathembed.slides.colour import over_white
-from pathembed.slides.formats import DicomLevels, dicom_levels
 from pathembed.slides.geometry import Box
-from pathembed.slides.readers.base import Level, Reader, SlideHeader
-from pathembed.slides.readers.scenes import sharpest
+from pathembed.slides.readers.base import Level, SlideHeader
 from pathembed.support.arrays import Pixels
+
+if TYPE_CHECKING:
+    from pathembed.slides.readers.tiff_level import TiffLevel
 
 
 class OpenSlideReader:
     """Vendors' formats, and any other file that OpenSlide opens."""
 
-    def __init__(self, path: Path, stated: DicomLevels | None = None) -> None:
+    def __init__(self, path: Path, *, may_be_padded: bool = False) -> None:
         self._slide = slide = openslide.OpenSlide(path)
-        sizes = slide.level_dimensions
-        levels = _levels(sizes, stated.downsamples if stated else {})
-        for at, down in enumerate(() if stated else slide.level_downsamples):
-            if not levels[at].down_x == levels[at].down_y == round(down):
-                levels[at] = replace(levels[at], down_x=down, down_y=down)
+        sizes, levels = slide.level_dimensions, {}
+        for at, down in enumerate(slide.level_downsamples):
+            level = Level.under(*sizes[0], *sizes[at])
+            if level.down_x == level.down_y == round(down):
+                levels[at] = level
+            elif not may_be_padded:
+                levels[at] = replace(level, down_x=down, down_y=down)
         self._numbers = list(levels)
         properties = dict(slide.properties)
         corner = _property_pair(properties, "openslide.bounds-x", "openslide.bounds-y")
@@ -57,14 +60,6 @@ class OpenSlideReader:
         self._slide.close()
 
 
-def _levels(
-    sizes: Sequence[tuple[int, int]], downsamples: Mapping[tuple[int, int], float | None]
-) -> dict[int, Level]:
-    """The levels of these sizes by their number, but for those whose downsample is not known."""
-    stated = {at: downsamples.get(size, 1) if at else 1 for at, size in enumerate(sizes)}
-    return {at: Level.under(*sizes[0], *sizes[at], down) for at, down in stated.items() if down}
-
-
 def _property_pair(
     properties: Mapping[str, str], first: str, second: str
 ) -> tuple[float, float] | None:
@@ -73,42 +68,27 @@ def _property_pair(
     return None
 
 
-def open_dicom(files: Sequence[Path]) -> Reader:
-    """By OpenSlide, which is faster, unless it rejects the series or would see only one plane."""
-    stated = dicom_levels(files)
-    if stated.planes == 1:
-        with suppress(openslide.OpenSlideError):
-            return OpenSlideReader(files[0], stated)
-    from wsidicom import WsiDicom
+class OpenSlideInParts(OpenSlideReader):
+    """A remote TIFF that OpenSlide reads from its sparse copy. `stored` are its levels.
 
-    with ExitStack() as stack:
-        slide = stack.enter_context(WsiDicom.open(list(files)))
-        planes = slide.pyramid.base_level.focal_planes
-        chosen = sharpest([_DicomPlane(slide, stated, z) for z in planes])
-        stack.pop_all()
-        return chosen
+    Its tiles are JPEG or JPEG 2000, so one that was not fetched would fail, and not be black.
+    """
 
+    def __init__(self, staged: StagedFiles, stored: Sequence["TiffLevel"]) -> None:
+        # OpenSlide tries the first tile when it opens a file.
+        staged.fetch({0: stored[0].spans_under([Box(0, 0, 1, 1)])})
+        super().__init__(staged.local_path)
+        self.staged, self._stored = staged, stored
+        self.has_these_levels = self._slide.level_count == len(stored)
 
-class _DicomPlane:
-    def __init__(self, slide: Any, stated: DicomLevels, z: float) -> None:
-        self._slide, self._z = slide, z
-        stored = [level for level in slide.pyramid.levels if z in level.focal_planes]
-        levels = _levels([level.size.to_tuple() for level in stored], stated.downsamples)
-        self._numbers = [stored[at].level for at in levels]
-        mpp_xy = slide.mpp.width, slide.mpp.height
-        self.header = SlideHeader("wsidicom", tuple(levels.values()), mpp_xy)
-
-    def read(self, level: int, box: Box) -> Pixels:
-        size = box.width, box.height
-        region = self._slide.read_region((box.x, box.y), self._numbers[level], size, z=self._z)
-        return np.asarray(region.convert("RGB"))
-
-    def icc_profile(self) -> bytes | None:
-        paths = self._slide.metadata.optical_paths
-        return paths[0].icc_profile if paths else None
-
-    def close(self) -> None:
-        self._slide.close()
+    def wanted(self, level: int, boxes: Sequence[Box]) -> Wanted:
+        stored = self._stored[self._numbers[level]]
+        # Above level 0, OpenSlide may start between two pixels.
+        edge, frame = 2 * bool(level), Box(0, 0, stored.width, stored.height)
+        wider = (
+            Box(b.x - edge, b.y - edge, b.width + 2 * edge, b.height + 2 * edge) for b in boxes
+        )
+        return {0: stored.spans_under(list(filter(None, map(frame.overlap, wider))))}
 
 
 class ISyntaxReader:

@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 from tifffile import RESUNIT, TiffFile, TiffPage, TiffPageSeries
 
+from pathembed.remote.staging import Staged, StagedFiles, Wanted
 from pathembed.slides.colour import bits_in_use
 from pathembed.slides.formats import Scene, read_scenes, require_files
 from pathembed.slides.geometry import Box
 from pathembed.slides.readers.base import Level, Reader, SlideHeader, assembled, segments_to_cache
 from pathembed.slides.readers.scenes import Image, regions_among, sharpest, side_by_side
-from pathembed.slides.readers.tiff_level import TiffLevel
+from pathembed.slides.readers.tiff_level import TiffLevel, is_raw
 from pathembed.support.arrays import Pixels
 
 _APERIO_MPP = re.compile(rb"\|\s*MPP\s*=\s*(\d*[.,]?\d+(?:[eE][-+]?\d+)?)")
@@ -37,10 +38,16 @@ class Layout:
     stated_bits: int | None = None
 
 
-def open_tiff(path: Path, tiff: TiffFile, bounds: Box | None = None) -> Reader:
+def open_tiff(
+    path: Path, tiff: TiffFile, bounds: Box | None = None, staged: StagedFiles | None = None
+) -> Reader:
     """All of the file's regions, each in its sharpest plane."""
     regions = _ome_layouts(path, tiff) if tiff.is_ome else [_plain_layouts(tiff)]
-    reader = partial(TiffReader, path, tiff, bounds=bounds, regions=len(regions))
+    if staged and any(
+        is_raw(pages) for each in regions for plane in each for pages in plane.levels
+    ):
+        staged.complete()  # Such a level is mapped into memory, past the fetching.
+    reader = partial(TiffReader, path, tiff, bounds=bounds, regions=len(regions), staged=staged)
     return side_by_side([sharpest(list(map(reader, planes))) for planes in regions])
 
 
@@ -54,8 +61,9 @@ class TiffReader:
         layout: Layout,
         bounds: Box | None = None,
         regions: int = 1,
+        staged: Staged | None = None,
     ) -> None:
-        self._tiff = tiff
+        self._tiff, self.staged = tiff, staged
         self._base_page = layout.levels[0][0]
         stored = [TiffLevel(path, pages) for pages in layout.levels]
         base = stored[0]
@@ -83,6 +91,10 @@ class TiffReader:
             return stored.read_raw(box)
         width, height = stored.segment_width // factor, stored.segment_height // factor
         return assembled(box, width, height, lambda *at: self._segment(stored, *at, factor))
+
+    def wanted(self, level: int, boxes: Sequence[Box]) -> Wanted:
+        stored, factor = self._sources[level]
+        return {0: stored.spans_under(boxes, factor)}
 
     def icc_profile(self) -> bytes | None:
         return self._base_page.iccprofile

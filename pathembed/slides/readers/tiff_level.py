@@ -1,7 +1,6 @@
 """Decoding the stored tiles or strips of one TIFF level."""
 
 import math
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -10,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import simplejpeg
 from imagecodecs import jpeg2k_decode
 from numpy.typing import NDArray
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, TiffPage
@@ -19,19 +17,23 @@ from pathembed.errors import SlideError
 from pathembed.slides.colour import holds_ycbcr, over_white, ycbcr_to_rgb
 from pathembed.slides.failures import IMAGE_PIXELS, not_colour_error
 from pathembed.slides.geometry import Box
-from pathembed.slides.readers.base import BACKGROUND
-from pathembed.support.arrays import Pixels
+from pathembed.slides.readers.base import BACKGROUND, segments_under
+from pathembed.slides.readers.jpeg import (
+    ADOBE,
+    JFIF,
+    decode_tile,
+    is_subsampled_jpeg2000,
+    without_colour_markers,
+)
+from pathembed.support.arrays import Integers, Pixels
 
-_START = b"\xff\xd8"
-_JFIF, _ADOBE, _SCAN = 0xE0, 0xEE, 0xDA
-_ADOBE_MARKER = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00"
 _JPEG_2000 = (
     COMPRESSION.JPEG2000,
     COMPRESSION.JPEG_2000_LOSSY,
     COMPRESSION.APERIO_JP2000_RGB,
     COMPRESSION.APERIO_JP2000_YCBC,
 )
-_CODESTREAM, _SECOND_COMPONENTS_STEP = b"\xff\x4f\xff\x51", 46
+JPEG_KINDS = frozenset({COMPRESSION.JPEG, *_JPEG_2000})
 _SAMPLED_SEGMENTS = 7
 _SAMPLED_PIXELS = 1 << 21
 _SAMPLED_SIDE_PX = 256
@@ -48,6 +50,11 @@ def is_jpeg_tiled(page: TiffPage) -> bool:
     )
 
 
+def is_raw(pages: Sequence[TiffPage]) -> bool:
+    """Whether a level is one run of uncompressed samples."""
+    return len(pages) == 1 and pages[0].is_final and not pages[0].is_tiled
+
+
 class TiffLevel:
     """A grid of segments: tiles, or strips as wide as the image.
 
@@ -56,7 +63,7 @@ class TiffLevel:
 
     def __init__(self, path: Path, pages: Sequence[TiffPage]) -> None:
         self._path, self._pages = path, pages
-        self._descriptors = [page.parent.filehandle.fileno() for page in pages]
+        self._files = [page.parent.filehandle for page in pages]
         page = pages[0]
         self.width, self.height = page.imagewidth, page.imagelength
         self.segment_width = page.tilewidth or self.width
@@ -65,9 +72,9 @@ class TiffLevel:
         self._count = self._columns * -(-self.height // self.segment_height)
         self._spans = [np.array([p.dataoffsets, p.databytecounts], np.int64) for p in pages]
         self.is_jpeg = is_jpeg_tiled(page)
-        self.is_raw = len(pages) == 1 and page.is_final and not page.is_tiled
+        self.is_raw = is_raw(pages)
         self.bits = page.bitspersample
-        self._tables, _ = _without_colour_markers(page.jpegtables or b"")
+        self._tables, _ = without_colour_markers(page.jpegtables or b"")
         self._check()
 
     @property
@@ -83,9 +90,17 @@ class TiffLevel:
         if not self._spans[0][1, index]:
             return np.full((height, width, 3), BACKGROUND, np.uint8)
         if self.is_jpeg:
-            return self._decode_jpeg(index, width, height, ycbcr=self.is_ycbcr)
+            return self._decode_jpeg(index, reduction, ycbcr=self.is_ycbcr)
         pixels = self._to_rgb(self._samples(index))
         return ycbcr_to_rgb(pixels) if self.is_ycbcr else pixels
+
+    def spans_under(self, boxes: Sequence[Box], reduction: int = 1) -> Integers:
+        """Where the bytes that these boxes are decoded from start and stop, as two rows."""
+        size = self.segment_width // reduction, self.segment_height // reduction
+        columns, rows = segments_under(boxes, *size).T
+        indices = (rows * self._columns + columns).clip(0, self._count - 1)
+        planes = [spans.reshape(2, -1, self._count)[..., indices] for spans in self._spans]
+        return np.concatenate(planes, axis=1).reshape(2, -1).cumsum(axis=0)
 
     def read_raw(self, box: Box) -> Pixels:
         """Part of an uncompressed image, whose one strip may be gigabytes long."""
@@ -94,7 +109,7 @@ class TiffLevel:
     @cached_property
     def is_ycbcr(self) -> bool:
         """Judged from the samples, because converters often tag JPEG and JPEG 2000 wrongly."""
-        if self._pages[0].compression not in (COMPRESSION.JPEG, *_JPEG_2000):
+        if self._pages[0].compression not in JPEG_KINDS:
             return False
         found = holds_ycbcr([self._to_rgb(piece) for piece in self._sampled()])
         return self._claims_ycbcr() if found is None else found
@@ -104,7 +119,7 @@ class TiffLevel:
         compression = self._pages[0].compression
         if compression not in _JPEG_2000:
             return self.is_ycbcr != self._claims_ycbcr()
-        ycbcr = self._is_subsampled_jpeg2000() or self.is_ycbcr
+        ycbcr = is_subsampled_jpeg2000(self._largest_segment()) or self.is_ycbcr
         return compression != (
             COMPRESSION.APERIO_JP2000_YCBC if ycbcr else COMPRESSION.APERIO_JP2000_RGB
         )
@@ -112,22 +127,17 @@ class TiffLevel:
     def _largest_segment(self) -> bytes:
         return self._stored(0, int(self._spans[0][1].argmax()))
 
-    def _is_subsampled_jpeg2000(self) -> bool:
-        """Only chroma is ever subsampled, and the decoder converts such a stream by itself."""
-        stream = self._largest_segment()
-        return stream.startswith(_CODESTREAM) and stream[_SECOND_COMPONENTS_STEP] > 1
-
     def _claims_ycbcr(self) -> bool:
         page = self._pages[0]
         if not self.is_jpeg:
             claimed = page.compression == COMPRESSION.APERIO_JP2000_YCBC
-            return claimed and not self._is_subsampled_jpeg2000()
-        _, markers = _without_colour_markers(self._largest_segment())
+            return claimed and not is_subsampled_jpeg2000(self._largest_segment())
+        _, markers = without_colour_markers(self._largest_segment())
         # A JFIF marker means YCbCr. OpenSlide believes the tag even then; OME's readers do not.
-        if _JFIF in markers and page.parent.is_ome:
+        if JFIF in markers and page.parent.is_ome:
             return True
         return bool(
-            markers[_ADOBE][-1] if _ADOBE in markers else page.photometric == PHOTOMETRIC.YCBCR
+            markers[ADOBE][-1] if ADOBE in markers else page.photometric == PHOTOMETRIC.YCBCR
         )
 
     def peak(self) -> int:
@@ -153,7 +163,7 @@ class TiffLevel:
         for index in by_bytes[np.linspace(len(stored) - 1, 0, count, dtype=int)].tolist():
             row, column = divmod(index, self._columns)
             with suppress(ValueError, RuntimeError):  # A damaged one fails when it is read.
-                piece = self._decode_jpeg(index, *size) if self.is_jpeg else self._samples(index)
+                piece = self._decode_jpeg(index) if self.is_jpeg else self._samples(index)
                 pieces.append(piece[: self.height - row * size[1], : self.width - column * size[0]])
         return pieces
 
@@ -175,16 +185,12 @@ class TiffLevel:
 
     def _stored(self, page_number: int, index: int) -> bytes:
         offset, length = self._spans[page_number][:, index].tolist()
-        return os.pread(self._descriptors[page_number], length, offset)
+        self._files[page_number].seek(offset)
+        return self._files[page_number].read(length)
 
-    def _decode_jpeg(self, index: int, width: int, height: int, *, ycbcr: bool = False) -> Pixels:
-        head, _ = _without_colour_markers(self._stored(0, index))
-        stream = b"".join([_START, _ADOBE_MARKER, bytes([ycbcr]), self._tables[:-2], head])
-        stored_size = simplejpeg.decode_jpeg_header(stream)[:2]
-        if stored_size != (self.segment_height, self.segment_width):
-            raise ValueError(f"a stored tile measures {stored_size[1]} × {stored_size[0]} px")
-        pixels: Pixels = simplejpeg.decode_jpeg(stream, min_width=width, min_height=height)
-        return pixels
+    def _decode_jpeg(self, index: int, reduction: int = 1, *, ycbcr: bool = False) -> Pixels:
+        stored, size = self._stored(0, index), (self.segment_width, self.segment_height)
+        return decode_tile(stored, size, ycbcr=ycbcr, tables=self._tables, reduction=reduction)
 
     def _to_rgb(self, samples: NDArray[Any]) -> Pixels:
         page = self._pages[0]
@@ -201,10 +207,10 @@ class TiffLevel:
         page = self._pages[0]
         if page.imagedepth > 1:
             raise SlideError(f"{self._path} is stored as a volume. Export one focal plane.")
-        for spans, descriptor in zip(self._spans, self._descriptors, strict=True):
+        for spans, file in zip(self._spans, self._files, strict=True):
             if spans.shape[1] != self._count * page.shaped[0]:
                 raise ValueError("its table of tiles does not match its size")
-            if spans.sum(axis=0).max() > os.fstat(descriptor).st_size:
+            if spans.sum(axis=0).max() > file.size:
                 raise ValueError("the file is truncated")
         if not self.is_raw and self.segment_width * self.segment_height > IMAGE_PIXELS:
             raise SlideError(
@@ -215,7 +221,7 @@ class TiffLevel:
         coloured = page.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR)
         if channels < 3 or (channels > 3 and not coloured and not self._extra_channels_are_blank()):
             raise not_colour_error(self._path, channels)
-        converted = page.compression in (COMPRESSION.JPEG, *_JPEG_2000)
+        converted = page.compression in JPEG_KINDS
         if (
             page.sampleformat != 1
             or not 8 <= page.bitspersample <= 16
@@ -231,16 +237,3 @@ def _decoded(page: TiffPage, stored: bytes, index: int) -> NDArray[Any]:
     if page.compression in _JPEG_2000 and page.photometric == PHOTOMETRIC.YCBCR:
         return np.atleast_3d(jpeg2k_decode(stored))  # tifffile takes YCbCr in JPEG only.
     return np.asarray(np.asarray(page.decode(stored, index, jpegtables=page.jpegtables)[0])[0])
-
-
-def _without_colour_markers(stream: bytes) -> tuple[bytes, dict[int, bytes]]:
-    """Split a JPEG stream, after its first marker, into the rest and its JFIF and Adobe parts."""
-    kept, markers, at = [], {}, 2
-    while at + 4 <= len(stream) and stream[at] == 0xFF and stream[at + 1] not in (_SCAN, 0xFF):
-        end = at + 2 + int.from_bytes(stream[at + 2 : at + 4])
-        if stream[at + 1] in (_JFIF, _ADOBE):
-            markers[stream[at + 1]] = stream[at:end]
-        else:
-            kept.append(stream[at:end])
-        at = end
-    return b"".join([*kept, stream[at:]]), markers

@@ -291,7 +291,7 @@ def _join_table(
 
 
 def _find_slides(folder: Path, slide_ids: Sequence[str]) -> dict[str, Path]:
-    found = {source.id: source.path for source in discover([folder]).sources}
+    found = {source.id: Path(str(source.path)) for source in discover([folder]).sources}
     warn_about(f"bags have no slide in {folder}", [name for name in slide_ids if name not in found])
     return found
 

@@ -1,0 +1,358 @@
+"""The address of a remote file or folder, which finding and naming slides use like a `Path`."""
+
+import hashlib
+import io
+import posixpath
+import re
+import threading
+import uuid
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from contextlib import suppress
+from dataclasses import astuple, dataclass, field, replace
+from pathlib import Path, PurePosixPath
+from typing import IO, Any, Literal, Self, TypeAlias, TypeVar, cast
+from urllib.parse import quote, unquote, urlsplit
+
+from cachetools import LRUCache
+
+from pathembed.errors import InstallationError, RemoteError, SlideError, UsageError
+from pathembed.remote import stores
+from pathembed.remote.servers import in_parallel
+from pathembed.remote.stores import Stat
+from pathembed.support.file_names import KNOWN_SUFFIXES, ZARR
+from pathembed.support.files import as_path, exists
+
+R = TypeVar("R")
+# `Path` halves the slashes of an address that it is given.
+_ADDRESS = re.compile(r"(s3|gs|https?):/{1,2}(.*)", re.IGNORECASE | re.DOTALL)
+_OTHER_SCHEME = re.compile(r"[a-z][a-z0-9]+://", re.IGNORECASE)
+_SIGNED = re.compile(r"(^|&)[\w-]*(sig|signature)=", re.IGNORECASE)
+SERIES_PATH = re.compile(r"(?:(.*)/)?studies/([0-9.]+)/series/([0-9.]+)")
+_MARK = re.compile(r"query-[0-9a-f]{8}")
+_SECRET = re.compile(r"[?&][\w-]*(sig|token|key|secret|pass|auth|credential)[\w-]*=", re.IGNORECASE)
+_LOGIN_OR_QUERY = re.compile(r"(?<=://)\S*@|\?.*", re.DOTALL)
+_LEAST_FETCH, _MOST_AHEAD, _NEARBY = 16 << 10, 4 << 20, 128 << 10
+# What was read to recognise a file is kept, so that embedding it need not fetch that again.
+_PIECES: MutableMapping[int, dict[int, bytes]] = LRUCache(
+    256 << 20, lambda pieces: 1024 + sum(map(len, pieces.values()))
+)
+_PIECES_LOCK, _MOST_KEPT = threading.Lock(), 4 << 20
+
+
+@dataclass(unsafe_hash=True, repr=False)
+class Address:
+    """It stands for the object as it was first seen, and refuses to read another version.
+
+    `key` is the path as it goes to the server. As text, an address has neither its `query` nor
+    its `login`. A query may be what names the file, so `mark` has a hash of it, unless it is
+    the signature of a slide's name.
+    """
+
+    scheme: str
+    host: str
+    key: str
+    mark: str = ""
+    query: str = field(default="", compare=False)
+    login: tuple[str, str] | None = field(default=None, compare=False)
+
+    def __post_init__(self) -> None:
+        self._stat: Stat | None = None
+        self._is_folder: bool | None = None if self.key else True
+        self._entries: dict[str, Address] | None = None
+        self._is_unlisted = False
+        self._token = uuid.uuid4().int
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_entries": None}
+
+    def __str__(self) -> str:
+        return f"{self.url}#{self.mark}" if self.mark else self.url
+
+    def __repr__(self) -> str:
+        return f"Address({str(self)!r})"
+
+    def __lt__(self, other: "Location") -> bool:
+        return self.parts < other.parts
+
+    def __truediv__(self, name: str) -> "Address":
+        if self._entries and name in self._entries:
+            return self._entries[name]
+        if name == ".." or "/" in name:
+            raise SlideError(f"A file in {self} names {name!r}, which is in another folder.")
+        child = replace(self, key=posixpath.join(self.key, quote(name) if self.is_web else name))
+        # A web server's index leaves out hidden files.
+        child._is_unlisted = self._entries is not None and not self.is_web
+        return child
+
+    @property
+    def url(self) -> str:
+        return f"{self.scheme}://{self.host}/{self.key}".removesuffix("/")
+
+    @property
+    def is_web(self) -> bool:
+        return self.scheme.startswith("http")
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        names = filter(None, self.key.split("/"))
+        return (f"{self.scheme}:", self.host, *(map(unquote, names) if self.is_web else names))
+
+    @property
+    def name(self) -> str:
+        return self.parts[-1]
+
+    @property
+    def suffix(self) -> str:
+        return PurePosixPath(self.name).suffix
+
+    @property
+    def stem(self) -> str:
+        return self.name.removesuffix(self.suffix)
+
+    @property
+    def parent(self) -> "Address":
+        parent = replace(self, key=self.key.rpartition("/")[0])
+        parent._is_folder = True
+        return parent
+
+    def with_name(self, name: str) -> "Address":
+        return self if name == self.name else self.parent / name
+
+    def resolve(self) -> Self:
+        return self
+
+    def is_dir(self) -> bool:
+        if self._is_folder is None:
+            self._is_folder = self._turns_out_a_folder()
+        return self._is_folder
+
+    def _turns_out_a_folder(self) -> bool:
+        """Only asking tells, and without the right to list, a folder is refused as a file."""
+        if self._is_unlisted or self.suffix.lower() in KNOWN_SUFFIXES - {ZARR}:
+            return False
+        try:
+            self.stat()
+        except RemoteError as error:
+            if not self.is_web and error.status not in (403, 404):
+                raise
+            with suppress(RemoteError):
+                if any(self.iterdir()):
+                    return True
+            if error.status != 404:
+                raise
+        return False
+
+    def is_file(self) -> bool:
+        try:
+            return not (self._is_unlisted or self.is_dir()) and bool(self.stat())
+        except RemoteError as error:
+            if error.status != 404:
+                raise
+            return False
+
+    def exists(self) -> bool:
+        return self.is_dir() or self.is_file()
+
+    def iterdir(self) -> Iterator["Address"]:
+        if self._entries is None:
+            entries = {}
+            for name, entry in stores.listing(self).items():
+                entries[name] = child = self / name
+                child._is_folder = entry is True
+                child._stat = entry if isinstance(entry, Stat) else None
+            self._entries = entries
+        return iter(self._entries.values())
+
+    def stat(self) -> Stat:
+        """This fetches the start of the file, as a signed address allows no HEAD request."""
+        if self._stat is None:
+            self._stat, head = self._get(0, _LEAST_FETCH)
+            self._keep(0, head)
+        return self._stat
+
+    def stamp(self) -> str:
+        """A text that changes with the object."""
+        stat = self.stat()
+        version = stat.version or hashlib.sha256(self._read(0, _LEAST_FETCH, 0)).hexdigest()
+        return f"{stat.st_size}:{version}"
+
+    def open(self, mode: Literal["rb"]) -> IO[bytes]:
+        return opened(self._read, self.stat().st_size)
+
+    def read_bytes(self) -> bytes:
+        return self._read(0, self.stat().st_size, 0)
+
+    def fetch(self, start: int, stop: int) -> bytes:
+        """Exactly these bytes, from the server."""
+        expected = self.stat()
+        stat, content = self._get(start, stop)
+        if stat != expected or len(content) != stop - start:
+            raise RemoteError(f"{self} has changed while it was being read. Embed it again.")
+        return content
+
+    def _get(self, start: int, stop: int) -> tuple[Stat, bytes]:
+        return stores.get(self, start, stop)
+
+    def pieces(self) -> dict[int, bytes]:
+        """What this process still holds of the file, by offset."""
+        with _PIECES_LOCK:
+            return dict(_PIECES.get(self._token, {}))
+
+    def _keep(self, start: int, piece: bytes) -> None:
+        pieces = self.pieces() | {start: piece}
+        if sum(map(len, pieces.values())) <= _MOST_KEPT:
+            with _PIECES_LOCK:
+                _PIECES[self._token] = pieces
+
+    def _read(self, start: int, stop: int, ahead: int) -> bytes:
+        size, found = self.stat().st_size, []
+        while start < min(stop, size):
+            pieces = self.pieces()
+            first = max((at for at in pieces if at <= start < at + len(pieces[at])), default=start)
+            if (piece := pieces.get(first)) is None:
+                end = min(max(stop, start + ahead), size, *(at for at in pieces if at > start))
+                self._keep(start, piece := self.fetch(start, end))
+            found.append(piece[start - first : stop - first])
+            start += len(found[-1])
+        return b"".join(found)
+
+
+Location: TypeAlias = Path | Address
+
+
+def is_address(text: object) -> bool:
+    return isinstance(text, Address) or bool(
+        isinstance(text, str | Path)
+        and (_ADDRESS.match(str(text)) or _OTHER_SCHEME.match(str(text)))
+    )
+
+
+def locate(given: Location | str) -> Location:
+    """What a caller, a table or a collection names: an address, or else a path."""
+    if isinstance(given, Address):
+        return given
+    if not is_address(given):
+        return as_path(given)
+    if not (match := _ADDRESS.fullmatch(str(given))):
+        raise UsageError(
+            f"Addresses that start with {str(given).partition(':')[0]}:// cannot be read. "
+            "Use s3://, gs://, http://, https:// or a path."
+        )
+    scheme, rest = match[1].lower(), match[2]
+    address = _on_the_web(scheme, rest) if scheme.startswith("http") else _in_a_bucket(scheme, rest)
+    if address.is_web and SERIES_PATH.fullmatch(address.key):
+        from pathembed.remote.dicomweb import WebSeries  # It builds on this module.
+
+        return WebSeries(*astuple(address))
+    if rest.partition("?")[0].endswith("/"):
+        address._is_folder = True
+    return address
+
+
+def _in_a_bucket(scheme: str, rest: str) -> Address:
+    bucket, _, key = rest.partition("/")
+    if not re.fullmatch(r"[\w.-]+", bucket) or _SIGNED.search(key.partition("?")[2]):
+        raise UsageError(
+            f"An address in a bucket is {scheme}://BUCKET/KEY. Credentials do not belong in it, "
+            "but in the environment."
+        )
+    return Address(scheme, bucket, key.strip("/"))
+
+
+def _on_the_web(scheme: str, rest: str) -> Address:
+    try:
+        url = urlsplit(f"{scheme}://{rest}")
+        is_valid = url.port != 0 and bool(url.hostname)
+    except ValueError:
+        is_valid = False
+    if not is_valid:
+        raise UsageError(
+            f"A web address is {scheme}://HOST/PATH, and one has no valid host or port. "
+            "Characters such as / and # in a password must be percent-encoded."
+        )
+    mark = url.fragment if _MARK.fullmatch(url.fragment) else ""
+    names_a_slide = PurePosixPath(url.path).suffix.lower() in KNOWN_SUFFIXES
+    if url.query and not (names_a_slide and _SIGNED.search(url.query)):
+        mark = f"query-{hashlib.sha256(url.query.encode()).hexdigest()[:8]}"
+    login = (unquote(url.username), unquote(url.password or "")) if url.username else None
+    key = quote(url.path.strip("/"), safe="/%:@!$&'()*+,;=")
+    return Address(scheme, url.netloc.rpartition("@")[2], key, mark, url.query, login)
+
+
+def without_secrets(column: str, cell: str) -> str:
+    """A table's cell as it may be shown or stored. Other links than paths keep a plain query."""
+    if ":/" not in cell or not is_address(cell):
+        return cell
+    with suppress(UsageError):
+        address = cast(Address, locate(cell))
+        has_secret = address.login or (address.query and (column == "path" or _SECRET.search(cell)))
+        return str(address) if has_secret else cell
+    return _LOGIN_OR_QUERY.sub("", cell)
+
+
+def can_be_reached(path: Location) -> bool:
+    if isinstance(path, Path):
+        return exists(path)
+    with suppress(SlideError, InstallationError):
+        return path.exists()
+    return False
+
+
+def for_each(function: Callable[[Location], R], paths: Sequence[Location]) -> list[R]:
+    """Map a function that reads files: those on a disk in order, and the others side by side."""
+    remote = iter(in_parallel(function, [path for path in paths if isinstance(path, Address)]))
+    return [next(remote) if isinstance(path, Address) else function(path) for path in paths]
+
+
+def opened(read: Callable[[int, int, int], bytes], size: int) -> IO[bytes]:
+    """A file whose `read` takes a start, a stop, and how much to fetch if those are missing."""
+    return cast(IO[bytes], _RemoteFile(read, size))
+
+
+class _RemoteFile(io.RawIOBase):
+    """Parsers take a failed read for damage and go on, so leaving the `with` raises it again."""
+
+    def __init__(self, read: Callable[[int, int, int], bytes], size: int) -> None:
+        self._read, self._size = read, size
+        self._position = self._run_start = self._run_stop = 0
+        self._failure: RemoteError | None = None
+
+    def __exit__(self, *_: Any) -> None:
+        self.close()
+        if self._failure:
+            raise self._failure
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        if (position := offset + (0, self._position, self._size)[whence]) < 0:
+            raise ValueError("an offset in it is negative")
+        self._position = position
+        return position
+
+    def read(self, size: int | None = -1) -> bytes:
+        start = self._position
+        stop = self._size if size is None or size < 0 else min(start + size, self._size)
+        if stop <= start:
+            return b""
+        # The longer a parser has been reading on, the further it is likely to go.
+        if not self._run_start <= start < self._run_stop + _NEARBY:
+            self._run_start = start
+        ahead = min(max(_LEAST_FETCH, (start - self._run_start) // 2), _MOST_AHEAD)
+        try:
+            content = self._read(start, stop, ahead)
+        except RemoteError as error:
+            self._failure = error
+            raise
+        self._position = self._run_stop = stop
+        return content
+
+    def readinto(self, buffer: Any) -> int:
+        target = memoryview(buffer).cast("B")
+        content = self.read(len(target))
+        target[: len(content)] = content
+        return len(content)

@@ -1,0 +1,224 @@
+"""Listing the slides of a DICOMweb server, and fetching their headers and frames as stored."""
+
+import hashlib
+import logging
+import math
+import os
+import re
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import astuple, replace
+from functools import cached_property, lru_cache, partial
+from typing import Any
+
+from pathembed.errors import Message, RemoteError, SlideError, UsageError
+from pathembed.remote.address import SERIES_PATH, Address, Location, locate
+from pathembed.remote.servers import REQUESTS_AT_ONCE, RETRIES, asking, in_parallel, timeout_s
+from pathembed.remote.stores import Stat
+
+WHOLE_SLIDE = "1.2.840.10008.5.1.4.1.1.77.1.6"
+_UID = re.compile(r"[0-9]+(\.[0-9]+)*")
+_CLASS, _INSTANCE, _STUDY, _SERIES = "00080016", "00080018", "0020000D", "0020000E"
+_PATIENT, _CONTAINER = "00100020", "00400512"
+_OPTICAL_PATHS, _PROFILE = "00480105", "00282000"
+_FRAMES, _ROWS, _COLUMNS = "00280008", "00280010", "00280011"
+# Any other wish lets the server compress the frames anew, which changes their pixels.
+_AS_STORED = (("application/octet-stream", "*"),)
+_SYNTAX = re.compile(rb'transfer-syntax="?([0-9.]+)')
+_SYNTAX_OF_TYPE = {
+    b"image/jpeg": b"1.2.840.10008.1.2.4.50",
+    b"image/jp2": b"1.2.840.10008.1.2.4.90",
+    b"application/octet-stream": b"1.2.840.10008.1.2.1",
+}
+_IF_DENIED = "Put the login in ~/.netrc, or a bearer token in PATHEMBED_DICOMWEB_TOKEN."
+_latest = threading.local()
+Record = dict[str, Any]
+
+
+class WebSeries(Address):
+    """One slide on a DICOMweb server, at `.../studies/UID/series/UID`.
+
+    An instance never changes, so as a file the series holds a hash of its instances' UIDs.
+    """
+
+    def is_dir(self) -> bool:
+        return False
+
+    def _get(self, start: int, stop: int) -> tuple[Stat, bytes]:
+        content = hashlib.sha256(" ".join(sorted(self.instances)).encode()).hexdigest()
+        return Stat(len(content), content), content.encode()[start:stop]
+
+    @contextmanager
+    def _asking(self) -> Iterator[tuple[Any, str, str]]:
+        """The client, and the UIDs of the study and the series."""
+        match = SERIES_PATH.fullmatch(self.key)
+        assert match
+        with asking(self, _IF_DENIED):
+            yield _client_of(replace(self, key=match[1] or "")), match[2], match[3]
+
+    @cached_property
+    def instances(self) -> dict[str, int]:
+        """How many pixels each of its images has, by UID."""
+        with self._asking() as (client, study, series):
+            found = _all_pages(partial(client.search_for_instances, study, series), _INSTANCE)
+            if not found:
+                raise RemoteError.of_status(404, f"{self} is not on its server. Check the address.")
+            images = {
+                uid: math.prod(int(_value(record, tag) or 1) for tag in (_FRAMES, _ROWS, _COLUMNS))
+                for uid, record in found.items()
+                if _value(record, _CLASS) in (WHOLE_SLIDE, "")
+            }
+        if not images:
+            raise SlideError(f"{self} is DICOM, but not a whole-slide image. Leave it out.")
+        return images
+
+    def names(self) -> tuple[str, str]:
+        """The slide's id on its label, and its patient's. Searches need not return them."""
+        smallest = min(self.instances, key=self.instances.__getitem__)
+        with self._asking() as (client, study, series):
+            header = client.retrieve_instance_metadata(study, series, smallest)
+        return _value(header, _CONTAINER), _value(header, _PATIENT)
+
+    def headers(self) -> list[Record]:
+        """The attributes of all its instances, in DICOM's JSON."""
+        with self._asking() as (client, study, series):
+            headers: list[Record] = client.retrieve_series_metadata(study, series)
+        if not self.instances.keys() <= {_value(header, _INSTANCE) for header in headers}:
+            raise RemoteError(f"{self} has changed while it was being read. Embed it again.")
+        return headers
+
+    def icc_profile(self, header: Record) -> bytes | None:
+        """The colour profile that a header links to. The login goes to no other host."""
+        link = header[_OPTICAL_PATHS]["Value"][0][_PROFILE].get("BulkDataURI")
+        if not link:
+            return None
+        with self._asking() as (client, _, _):
+            url = f"{client.base_url}/studies/{link.rpartition('/studies/')[2]}"
+            return bytes(client.retrieve_bulkdata(url, ("application/octet-stream",))[0])
+
+    def frames(self, header: Record, indices: Sequence[int]) -> tuple[bytes, list[bytes]]:
+        """The transfer syntax and the bytes of frames, which count from 0 and are in order."""
+        instance, numbers = _value(header, _INSTANCE), [index + 1 for index in indices]
+        with self._asking() as (client, study, series):
+            frames = client.retrieve_instance_frames(study, series, instance, numbers, _AS_STORED)
+            kind, body = _latest.reply.headers["Content-Type"], _latest.reply.content
+        _latest.reply = None
+        # The client takes whatever follows the last boundary for a whole frame.
+        boundary = re.search(r'boundary="?([^";]+)', kind)
+        is_whole = boundary and body[-256:].rstrip().endswith(f"--{boundary[1]}--".encode())
+        if not is_whole or len(frames) != len(numbers):
+            raise RemoteError(
+                f"{self} cannot be read: its server's reply was cut short. Run the command again."
+            )
+        described = body[:2048].partition(b"\r\n\r\n")[0] + b" " + kind.encode()
+        stated = _SYNTAX.search(described)
+        implied = (syntax for name, syntax in _SYNTAX_OF_TYPE.items() if name in described)
+        return stated[1] if stated else next(implied, b""), list(map(bytes, frames))
+
+
+def slides_on(server: Location | str, studies: Sequence[str] = ()) -> list[Address]:
+    """The slide series on the server, or those of the `studies` with these UIDs."""
+    root = locate(server)
+    if not isinstance(root, Address) or not root.is_web or root.query:
+        raise UsageError(
+            Message("{dicomweb} takes a service's root, such as https://pacs.example/dicom-web.")
+        )
+    if wrong := [study for study in studies if not _UID.fullmatch(study)]:
+        raise UsageError(Message("{studies} takes a StudyInstanceUID, not {!r}.", wrong[0]))
+
+    def listed(study: str | None) -> list[Address]:
+        with asking(root, _IF_DENIED):
+            found = _all_series(partial(_client_of(root).search_for_series, study))
+        if not found:
+            place = f"The study {study} on {root}" if study else root
+            raise SlideError(f"{place} has no slide series (modality SM).")
+        return [
+            WebSeries(
+                *astuple(root / "studies" / (study or _value(record, _STUDY)) / "series" / uid)
+            )
+            for uid, record in found.items()
+        ]
+
+    wanted: Sequence[str | None] = list(dict.fromkeys(studies)) or [None]
+    return [series for found in in_parallel(listed, wanted) for series in found]
+
+
+def _all_series(search: Callable[..., list[Record]]) -> dict[str, Record]:
+    """Every slide series that a search can find.
+
+    Orthanc's `LimitFindResults` ends a list without a sign, whatever the offset. It allows
+    wildcards in UIDs, so a list that proves to be cut is split by their last digits.
+    """
+    from requests import HTTPError
+
+    def ending_in(digits: str) -> dict[str, Record]:
+        filters = {"Modality": "SM"} | ({"SeriesInstanceUID": f"*{digits}"} if digits else {})
+        found = _all_pages(partial(search, fields=[_STUDY], search_filters=filters), _SERIES)
+        return {uid: record for uid, record in found.items() if uid.endswith(digits)}
+
+    def split(digits: str) -> dict[str, Record]:
+        try:
+            parts = in_parallel(ending_in, [first + digits for first in "0123456789."])
+        except HTTPError:
+            if digits:  # Other servers refuse the wildcard, or match nothing.
+                raise
+            parts = []
+        return {uid: record for part in parts for uid, record in part.items()}
+
+    found, endings = ending_in(""), [""]
+    limit = len(found)
+    while endings and limit:
+        more = split(digits := endings.pop())
+        if more.keys() <= found.keys() and not digits:
+            break
+        found |= more
+        counts = Counter(uid[-len(digits) - 1 :] for uid in more)
+        endings += [longer for longer, count in counts.items() if count >= limit]
+    return found
+
+
+def _all_pages(search: Callable[..., list[Record]], key: str) -> dict[str, Record]:
+    """The client's own paging would never end on a server that ignores the offset."""
+    found, offset = dict[str, Record](), 0
+    while page := search(offset=offset or None):
+        before, offset = len(found), offset + len(page)
+        found |= {_value(record, key): record for record in page}
+        if len(found) == before:
+            break
+    return found
+
+
+def _value(record: Record, tag: str) -> str:
+    return str((record.get(tag, {}).get("Value") or [""])[0] or "").strip()
+
+
+def _client_of(root: Address) -> Any:
+    return _client(root.url, root.login, os.environ.get("PATHEMBED_DICOMWEB_TOKEN"), timeout_s())
+
+
+@lru_cache(maxsize=16)
+def _client(url: str, login: tuple[str, str] | None, token: str | None, silence_s: float) -> Any:
+    """The client that wsidicom's wraps. That one lists no series, and may ask for transcoding."""
+    from dicomweb_client import DICOMwebClient
+    from requests import Session
+    from requests.adapters import HTTPAdapter
+
+    # It logs every search, and a warning for every page that is not the last.
+    logging.getLogger("dicomweb_client").setLevel(logging.ERROR)
+    session = Session()
+    session.auth = login
+    if token and not login:
+        session.headers["Authorization"] = f"Bearer {token}"
+    session.mount(url, HTTPAdapter(pool_maxsize=2 * REQUESTS_AT_ONCE, max_retries=1))
+    client = DICOMwebClient(
+        url, session, callback=_remember, timeout=silence_s, permissive_uid=True
+    )
+    client.set_http_retry_params(max_attempts=RETRIES + 1, wait_exponential_multiplier=50)
+    return client
+
+
+def _remember(reply: Any, **_: object) -> None:
+    """The client hands on neither a reply's headers nor its end."""
+    _latest.reply = reply
