@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import pathembed
 from tests.support.namespace import isolating
 
 ROOT = Path(__file__).parents[1]
@@ -22,10 +23,23 @@ ROOT = Path(__file__).parents[1]
             "store/index/test_milvus_contract.py", "isolated and slow", marks=pytest.mark.slow
         ),
         ("embedding/test_ray.py", "isolated"),
-        ("remote", "isolated"),
     ],
 )
 def test_in_a_namespace(name, which, tmp_path):
+    run_isolated(name, which, tmp_path)
+
+
+@pytest.mark.parametrize("which", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
+def test_remote_slides_in_a_namespace(which, tmp_path, monkeypatch):
+    """No hub can be reached in there, so the tutorial's slides and encoder are fetched first."""
+    folder = tmp_path / "tutorial"
+    subprocess.run([sys.executable, ROOT / "examples/sample_data.py", folder], check=True)
+    pathembed.embed(folder / "slides", folder / "atlas", index=False)
+    monkeypatch.setenv("PATHEMBED_TUTORIAL", str(folder))
+    run_isolated("remote", f"isolated and {which}", tmp_path)
+
+
+def run_isolated(name, which, tmp_path):
     if not isolating():
         pytest.skip("needs a network namespace (`unshare -n` or `unshare -rn`)")
     command = [sys.executable, "-m", "pytest", "-v", "-m", which, f"tests/{name}"]

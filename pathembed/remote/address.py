@@ -135,9 +135,12 @@ class Address:
         except RemoteError as error:
             if not self.is_web and error.status not in (403, 404):
                 raise
-            with suppress(RemoteError):
+            try:
                 if any(self.iterdir()):
                     return True
+            except RemoteError as unlisted:
+                if error.status == 404 and unlisted.status != 404:
+                    raise
             if error.status != 404:
                 raise
         return False

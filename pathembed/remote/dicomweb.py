@@ -5,8 +5,8 @@ import logging
 import math
 import os
 import re
+import string
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple, replace
@@ -130,53 +130,44 @@ def slides_on(server: Location | str, studies: Sequence[str] = ()) -> list[Addre
 
     def listed(study: str | None) -> list[Address]:
         with asking(root, _IF_DENIED):
-            found = _all_series(partial(_client_of(root).search_for_series, study))
+            search = partial(_client_of(root).search_for_series, study, fields=[_STUDY])
+            known = set() if study else _some_series(root)
+            found = _all_pages(partial(search, search_filters={"Modality": "SM"}), _SERIES)
         if not found:
             place = f"The study {study} on {root}" if study else root
             raise SlideError(f"{place} has no slide series (modality SM).")
-        return [
-            WebSeries(
-                *astuple(root / "studies" / (study or _value(record, _STUDY)) / "series" / uid)
+        if not known <= found.keys():
+            raise SlideError(
+                Message(
+                    "{} lists only {} of its slides. Lift its limit, which in Orthanc is "
+                    "LimitFindResults, or name the studies with {studies}.",
+                    root,
+                    len(found),
+                )
             )
-            for uid, record in found.items()
-        ]
+        places = ((study or _value(record, _STUDY), uid) for uid, record in found.items())
+        return [WebSeries(*astuple(root / "studies" / at / "series" / uid)) for at, uid in places]
 
     wanted: Sequence[str | None] = list(dict.fromkeys(studies)) or [None]
     return [series for found in in_parallel(listed, wanted) for series in found]
 
 
-def _all_series(search: Callable[..., list[Record]]) -> dict[str, Record]:
-    """Every slide series that a search can find.
+def _some_series(root: Address) -> set[str]:
+    """Those that narrower searches find, and so a whole list must have.
 
-    Orthanc's `LimitFindResults` ends a list without a sign, whatever the offset. It allows
-    wildcards in UIDs, so a list that proves to be cut is split by their last digits.
+    Orthanc's limit ends a list without a sign, and no offset reaches beyond it.
     """
-    from requests import HTTPError
 
-    def ending_in(digits: str) -> dict[str, Record]:
-        filters = {"Modality": "SM"} | ({"SeriesInstanceUID": f"*{digits}"} if digits else {})
-        found = _all_pages(partial(search, fields=[_STUDY], search_filters=filters), _SERIES)
-        return {uid: record for uid, record in found.items() if uid.endswith(digits)}
+    def of_patients_ending_in(digit: str) -> list[Record]:
+        # The client would write the wildcard as %2A, which Orthanc takes for text.
+        url = f"{root.url}/series?Modality=SM&PatientID=*{digit}"
+        accept = {"Accept": "application/dicom+json"}
+        reply = _session_of(root).get(url, headers=accept, timeout=timeout_s())
+        # Some servers take no wildcards.
+        return list(reply.json()) if reply.status_code == 200 and reply.content else []
 
-    def split(digits: str) -> dict[str, Record]:
-        try:
-            parts = in_parallel(ending_in, [first + digits for first in "0123456789."])
-        except HTTPError:
-            if digits:  # Other servers refuse the wildcard, or match nothing.
-                raise
-            parts = []
-        return {uid: record for part in parts for uid, record in part.items()}
-
-    found, endings = ending_in(""), [""]
-    limit = len(found)
-    while endings and limit:
-        more = split(digits := endings.pop())
-        if more.keys() <= found.keys() and not digits:
-            break
-        found |= more
-        counts = Counter(uid[-len(digits) - 1 :] for uid in more)
-        endings += [longer for longer, count in counts.items() if count >= limit]
-    return found
+    found = in_parallel(of_patients_ending_in, string.digits)
+    return {_value(record, _SERIES) for records in found for record in records}
 
 
 def _all_pages(search: Callable[..., list[Record]], key: str) -> dict[str, Record]:
@@ -195,28 +186,31 @@ def _value(record: Record, tag: str) -> str:
 
 
 def _client_of(root: Address) -> Any:
-    return _client(root.url, root.login, os.environ.get("PATHEMBED_DICOMWEB_TOKEN"), timeout_s())
+    """The client that wsidicom's wraps. That one lists no series, and may ask for transcoding."""
+    from dicomweb_client import DICOMwebClient
+
+    # It logs a warning for every page that is not the last.
+    logging.getLogger("dicomweb_client").setLevel(logging.ERROR)
+    client = DICOMwebClient(root.url, _session_of(root), timeout=timeout_s(), permissive_uid=True)
+    client.set_http_retry_params(max_attempts=RETRIES + 1, wait_exponential_multiplier=50)
+    return client
+
+
+def _session_of(root: Address) -> Any:
+    return _session(root.url, root.login, os.environ.get("PATHEMBED_DICOMWEB_TOKEN"))
 
 
 @lru_cache(maxsize=16)
-def _client(url: str, login: tuple[str, str] | None, token: str | None, silence_s: float) -> Any:
-    """The client that wsidicom's wraps. That one lists no series, and may ask for transcoding."""
-    from dicomweb_client import DICOMwebClient
+def _session(url: str, login: tuple[str, str] | None, token: str | None) -> Any:
     from requests import Session
     from requests.adapters import HTTPAdapter
 
-    # It logs every search, and a warning for every page that is not the last.
-    logging.getLogger("dicomweb_client").setLevel(logging.ERROR)
     session = Session()
-    session.auth = login
+    session.auth, session.hooks = login, {"response": [_remember]}
     if token and not login:
         session.headers["Authorization"] = f"Bearer {token}"
     session.mount(url, HTTPAdapter(pool_maxsize=2 * REQUESTS_AT_ONCE, max_retries=1))
-    client = DICOMwebClient(
-        url, session, callback=_remember, timeout=silence_s, permissive_uid=True
-    )
-    client.set_http_retry_params(max_attempts=RETRIES + 1, wait_exponential_multiplier=50)
-    return client
+    return session
 
 
 def _remember(reply: Any, **_: object) -> None:

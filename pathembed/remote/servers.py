@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from http import HTTPStatus
 from typing import TypeVar
@@ -59,6 +59,10 @@ def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
             function(item) if future.cancel() else future.result()
             for item, future in zip(listed, futures, strict=True)
         ]
+    except Exception:
+        # Work that has begun may write to what the caller is about to delete.
+        wait([future for future in futures if not future.cancel()])
+        raise
     finally:
         for future in futures:
             future.cancel()

@@ -182,6 +182,7 @@ class StagedFiles(Staged):
             # What was fetched to recognise the slide may be all of it.
             for number, part in enumerate(self.parts):
                 for start, piece in part.pieces().items():
+                    self._create(number)
                     self._store(number, start, piece)
             on_failure.pop_all()
 
@@ -255,7 +256,7 @@ class StagedFiles(Staged):
         if self._map(number).exists():
             return
         local, size = self._local(self.parts[number]), self.parts[number].stat().st_size
-        self.folder.stat()  # A thread that is late must not bring the folder back.
+        self.folder.stat()  # A reader that is late must not bring the folder back.
         local.parent.mkdir(parents=True, exist_ok=True)
         with local.open("ab") as file:
             file.truncate(size)
@@ -285,7 +286,6 @@ class StagedFiles(Staged):
 
     def _store(self, number: int, start: int, content: bytes) -> None:
         """The pages are marked only once their bytes are written."""
-        self._create(number)
         part, stop = self.parts[number], start + len(content)
         first = -(-start // _PAGE)
         last = -(-stop // _PAGE) if stop == part.stat().st_size else stop // _PAGE

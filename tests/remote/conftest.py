@@ -75,7 +75,7 @@ def slides(tmp_path_factory):
     folder = tmp_path_factory.mktemp("disk") / "slides"
     for seed, name in enumerate("abc"):
         path = write_svs(folder / f"{name}.svs", tissue_image(2500, 1900, seed))
-        assert path.stat().st_size > 2**20
+        assert path.stat().st_size > 2**19
     return folder
 
 

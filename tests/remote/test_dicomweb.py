@@ -1,13 +1,16 @@
 """`embed --dicomweb`, against Orthanc."""
 
+import os
 from functools import partial
+from pathlib import Path
 
 import imagecodecs
 import numpy as np
 import pytest
+import tifffile
 from PIL import ImageCms
 from pydicom import Dataset, dcmread
-from pydicom.uid import ExplicitVRLittleEndian, JPEG2000Lossless
+from pydicom.uid import ExplicitVRLittleEndian, JPEG2000Lossless, generate_uid
 
 import pathembed
 from pathembed.errors import SlideError
@@ -90,7 +93,7 @@ def test_ids_come_from_the_series(tmp_path, orthanc, run, models):
     command = start("embed", "--dicomweb", service, "--study", studies[0], "-c", atlas, *options)
     assert finish(command)["embedded"] == 1
     (table := tmp_path / "cases.csv").write_text("slide_id,case_id\na,pseudonym\n")
-    pathembed.update_metadata(table, atlas)
+    pathembed.update_metadata(atlas, table)
     report = run([], atlas, dicomweb=service)
     assert (report.embedded, report.skipped) == (3, 1)
     uids = [
@@ -108,10 +111,39 @@ def test_ids_come_from_the_series(tmp_path, orthanc, run, models):
         run([], atlas, dicomweb=service, studies="1.2.3")
 
 
-def test_a_server_that_cuts_its_lists_short_loses_no_slide(tmp_path, start_orthanc):
-    with start_orthanc(LimitFindResults=2) as orthanc:
-        add_slides(orthanc, tmp_path, map(str, range(30)), size=(64, 64))
-        assert len(slides_on(service_of(orthanc))) == 30
+def test_a_list_that_the_server_cuts_short_is_refused(tmp_path, start_orthanc):
+    with start_orthanc(LimitFindResults=3) as orthanc:
+        studies = add_slides(orthanc, tmp_path, "0123456", size=(64, 64))
+        with pytest.raises(SlideError, match=r"lists only \d of its slides.*LimitFindResults"):
+            slides_on(service_of(orthanc))
+        assert len(slides_on(service_of(orthanc), studies)) == 7
+
+
+def test_a_server_that_lists_in_pages_is_asked_for_them_all(tmp_path, orthanc):
+    add_slides(orthanc, tmp_path, "0123456", size=(64, 64))
+    with Relay(orthanc.url) as relay:
+        relay.rewrite = lambda path: f"{path}&limit=2"
+        assert len(slides_on(service_of(relay))) == 7
+        assert any("offset=6" in path for path, _ in relay.requests)
+
+
+def test_the_tutorials_cohort_gives_one_collection_from_anywhere(tmp_path, orthanc, put):
+    """With the default encoder and options."""
+    if "PATHEMBED_TUTORIAL" not in os.environ:
+        pytest.skip("tests/test_isolated.py fetches the slides and the encoder for this")
+    folder = Path(os.environ["PATHEMBED_TUTORIAL"])
+    for path in (folder / "slides").iterdir():
+        with pathembed.open_slide(path) as slide:
+            ids = {"ContainerIdentifier": path.stem, "PatientID": f"case{path.stem[1:]}"}
+            options = {"mpp": slide.mpp, **ids, **LOSSLESS}
+        orthanc.upload(write_dicom(tmp_path / path.stem, tifffile.imread(path), **options))
+    places = [folder / "slides"], [put(folder / "slides")], ["--dicomweb", service_of(orthanc)]
+    contents = []
+    for number, place in enumerate(places):
+        atlas = tmp_path / f"atlas{number}"
+        finish(start("embed", *place, "-c", atlas, "--metadata", folder / "cases.csv"))
+        contents.append(contents_of(atlas))
+    assert len(contents[0]) == 12 and contents[0] == contents[1] == contents[2]
 
 
 @pytest.mark.parametrize(
@@ -157,7 +189,7 @@ def test_a_stored_series_is_read_with_the_login_in_netrc_and_can_move(tmp_path, 
     with open_stored(stored) as slide:
         assert slide.read_region(300, 300, 64, 64, 64, 64).std() > 5
     level = dcmread(next((tmp_path / "a0").iterdir()))
-    level.SOPInstanceUID += "1"
+    level.SOPInstanceUID = generate_uid()
     level.save_as(tmp_path / "added.dcm")
     orthanc.upload([tmp_path / "added.dcm"])
     with pytest.raises(SlideError, match="has changed since it was embedded"):

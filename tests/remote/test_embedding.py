@@ -64,7 +64,7 @@ def test_only_the_tissue_is_fetched_and_only_once(tmp_path, put, relay, run):
         base, overview = tiff.pages[0].databytecounts, tiff.pages[2].databytecounts
     needed = sum(base[at] for at in {y // 240 * 40 + x // 240 for x, y in corners}) + sum(overview)
     assert needed < relay.bytes_sent() < 1.1 * needed < 0.9 * path.stat().st_size
-    assert len(relay.requests) < 70
+    assert len(relay.requests) < len(coords) / 4
 
 
 def test_a_changed_object_is_noticed_by_its_etag(tmp_path, slides, put, relay, run):
@@ -92,12 +92,15 @@ def test_a_changed_object_is_noticed_by_its_etag(tmp_path, slides, put, relay, r
         ("whole", "range requests"),
     ],
 )
-@pytest.mark.parametrize("when", ["first", "tiles"])
+@pytest.mark.parametrize("when", [pytest.param("first", marks=pytest.mark.slow), "tiles"])
 def test_a_fault_costs_one_slide_until_the_next_run(
     tmp_path, slides, from_disk, put, relay, run, monkeypatch, fault, cause, when
 ):
-    address, atlas = put(slides), tmp_path / "atlas"
-    run(address, tmp_path / "plan", dry_run=True) if when == "tiles" else None
+    # A signature would cover the range that the relay drops.
+    monkeypatch.setenv("AWS_SKIP_SIGNATURE", "true")
+    address, atlas = put(slides, "public"), tmp_path / "atlas"
+    if when == "tiles":
+        run(address, tmp_path / "plan", dry_run=True)
     # The requests of a dry run are those that come before the tiles.
     spared = iter([None for path, _ in relay.requests if "b.svs" in path])
     relay.fault = lambda path: next(spared, fault) if "b.svs" in path else None
@@ -136,7 +139,10 @@ def test_signed_addresses_in_a_table_leave_no_trace(
     urls = [sign({"Bucket": "private", "Key": key}) for key in keys]
     (table := tmp_path / "table.csv").write_text("\n".join(["path", *urls]))
     secrets = [KEY, *(parse_qs(urlsplit(url).query)["Signature"][0][:8] for url in urls)]
-    atlas, options = tmp_path / "atlas", ["--encoder", "tiny", "--repository", models]
+    atlas, options = (
+        tmp_path / "atlas",
+        ["--encoder", "tiny", "--precision", "fp32", "--repository", models],
+    )
     for fault, failed in ((503, 2), (None, 1)):
         relay.fault = lambda path, fault=fault: fault if "b.svs" in path else None
         command = start("embed", table, "-c", atlas, "--metadata", table, *options)
@@ -223,7 +229,9 @@ def test_ray(tmp_path, slides, from_disk, put, run, monkeypatch):
 
 def test_slides_wait_for_room_in_the_staging_cache(tmp_path, put, relay, run, monkeypatch):
     (folder := tmp_path / "disk").mkdir()
-    paths = [write_scn(folder / f"{n}.scn", tissue_image(1200, 900, n), (0, 0)) for n in range(6)]
+    paths = [
+        write_scn(folder / f"{n}.scn", tissue_image(2400, 1400, n), (256, 256)) for n in range(6)
+    ]
     largest, most_at_once = max(path.stat().st_size for path in paths), []
     relay.fault = lambda path: most_at_once.append(len(staged_slides()))
     for room in (2, 1):

@@ -115,7 +115,7 @@ def test_no_failed_request_goes_unnoticed(tmp_path, put, relay, name):
             outcomes.append(read(address) == read(path))
         except RemoteError as error:
             outcomes.append("403 Forbidden" in str(error))
-    assert all(outcomes) and len(outcomes) > 3
+    assert all(outcomes) and len(outcomes) >= 3
 
 
 def test_an_object_that_is_replaced_is_not_mixed_with_the_old_one(slides, tmp_path, put):

@@ -151,7 +151,7 @@ class Relay(ThreadingHTTPServer):
     """Hands requests on to a server. `requests` has each one's path and the bytes of its reply.
 
     `fault` takes a request's path, and gives None, a status, "hang", "cut", "cut quietly" (with no
-    length to miss), or "whole" (the range is ignored).
+    length to miss), or "whole" (the range is ignored). `rewrite` changes the path.
     """
 
     request_queue_size = 256
@@ -160,7 +160,8 @@ class Relay(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.target, self.delay_s = urlsplit(target).netloc, delay_s
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.fault, self.requests, self.stopped = lambda path: None, [], threading.Event()
+        self.fault, self.rewrite = lambda path: None, lambda path: path
+        self.requests, self.stopped = [], threading.Event()
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
@@ -193,7 +194,7 @@ class _Handler(BaseHTTPRequestHandler):
         if fault == "whole":
             del self.headers["Range"]
         with closing(http.client.HTTPConnection(relay.target)) as server:
-            server.request(self.command, self.path, headers=dict(self.headers))
+            server.request(self.command, relay.rewrite(self.path), headers=dict(self.headers))
             reply = server.getresponse()
             body = reply.read()
         self.send_response_only(reply.status)
