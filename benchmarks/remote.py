@@ -4,6 +4,7 @@ python -m tests.support.namespace python -m benchmarks.remote SLIDE [--slides 4]
 
 SLIDE is an SVS with JPEG tiles. It is embedded under several names, as SVS and with the same tiles
 in DICOM. The servers and the relay that delays them share this machine's cores with the run.
+Orthanc needs much of them, so `replayed` gives the run its recorded replies instead.
 """
 
 import argparse
@@ -26,6 +27,21 @@ from tests.support import remote
 from tests.support.slide_formats import write_dicom
 
 OVERVIEW_MPP = 8
+
+
+class Recorder(remote.Relay):
+    """A relay that keeps the server's replies, and with `replays` gives them again."""
+
+    replays = False
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.recorded = {}
+
+    def ask(self, method, path, headers):
+        if not (self.replays and path in self.recorded):
+            self.recorded[path] = super().ask(method, path, headers)
+        return self.recorded[path]
 
 
 def copy_as_dicom(slide, folder, name):
@@ -93,7 +109,7 @@ def main():
     parser.add_argument("--slides", type=int, default=4)
     parser.add_argument("--delay-ms", type=float, default=30)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", nargs="+", help="svs, svs-bucket, dicom, dicom-bucket, dicomweb")
+    parser.add_argument("--only", nargs="+", help="svs, svs-bucket, dicom, dicom-bucket, ...")
     options, passed_on = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as scratch:
         work = Path(scratch)
@@ -106,7 +122,7 @@ def main():
             remote.minio(work / "minio") as minio,
             remote.orthanc(work / "orthanc") as orthanc,
             remote.Relay(minio.url, options.delay_ms / 1000) as bucket,
-            remote.Relay(orthanc.url, options.delay_ms / 1000) as pacs,
+            Recorder(orthanc.url, options.delay_ms / 1000) as pacs,
         ):
             keys = {"AWS_ACCESS_KEY_ID": remote.KEY, "AWS_SECRET_ACCESS_KEY": remote.SECRET}
             os.environ.update(keys, AWS_ENDPOINT_URL=bucket.url, AWS_EC2_METADATA_DISABLED="true")
@@ -118,6 +134,7 @@ def main():
                 "dicom": ([work / "dicom"], None),
                 "dicom-bucket": ([minio.upload(work / "dicom", "s3://private/dicom")], bucket),
                 "dicomweb": (["--dicomweb", service], pacs),
+                "replayed": (["--dicomweb", service], pacs),
             }
             chosen = {name: places[name] for name in options.only or places}
             compare(chosen, options, passed_on, work)
@@ -129,7 +146,7 @@ def compare(places, options, passed_on, work):
     for number in range(options.rounds):
         for name, (place, relay) in places.items():
             if relay:
-                relay.requests.clear()
+                relay.requests, relay.replays = [], name == "replayed"
             speeds[name].append(embed(place, atlas := work / f"{name}-{number}", passed_on))
             if relay:
                 local = work / f"{local_twin(name)}-{number}"

@@ -114,8 +114,11 @@ def embed(inputs: tuple[Path | str, ...], no_index: bool, as_json: bool, **argum
     set by a collection's first run, and later runs inherit them.
     """
     from pathembed.embedding.embed import embed as run
+    from pathembed.remote.staging import delete_all_staged
+    from pathembed.support.processes import cleaning_up_when_terminated
 
-    report = run(inputs, index=not no_index, progress=True, **arguments)
+    with cleaning_up_when_terminated(delete_all_staged):
+        report = run(inputs, index=not no_index, progress=True, **arguments)
     if as_json:
         derived = {"limited_by": report.limited_by, "tiles_per_second": report.tiles_per_second}
         print_json(asdict(report) | derived)

@@ -18,25 +18,25 @@ class _Path(click.Path):
     """A path that, if it is a dead link, is reported as one and not as missing."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if is_address(value):  # Click would quote it, and it may hold a secret.
+            self.fail("It takes a path on a disk, and not an address.", param, ctx)
         if self.exists and is_dead_link(Path(value)):
             self.fail(explained(OSError(errno.ENOENT, "No such file", value)), param, ctx)
         return super().convert(value, param, ctx)
 
 
 class _PathOrAddress(_Path):
-    """An address stays text, which no message of Click's must quote, as it may hold a secret."""
-
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         return value if is_address(value) else super().convert(value, param, ctx)
 
 
 INPUT = _PathOrAddress(exists=True, path_type=Path)
 INPUT_FOLDER = _PathOrAddress(exists=True, file_okay=False, path_type=Path)
-FOLDER = click.Path(file_okay=False, path_type=Path)
+FOLDER = _Path(file_okay=False, path_type=Path)
 EXISTING_PATH = _Path(exists=True, path_type=Path)
 EXISTING_FOLDER = _Path(exists=True, file_okay=False, path_type=Path)
 EXISTING_FILE = _Path(exists=True, dir_okay=False, path_type=Path)
-OUTPUT_FILE = click.Path(dir_okay=False, path_type=Path)
+OUTPUT_FILE = _Path(dir_okay=False, path_type=Path)
 POSITIVE = click.FloatRange(0, min_open=True)
 PORT = click.IntRange(0, 65535)
 

@@ -1,16 +1,21 @@
 """Fetching remote slides ahead of the readers, within the room that the disk is to give."""
 
 import threading
-from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
 from contextlib import suppress
+from functools import cached_property, partial
 from itertools import accumulate
-from typing import Any
+from multiprocessing.pool import ThreadPool
+from typing import Any, TypeVar
 
 from pathembed.embedding.jobs import Job, PlannedSlide, SlideJob
 from pathembed.errors import SlideError
 from pathembed.remote.address import Address
+from pathembed.remote.servers import shared_threads, submit
 from pathembed.remote.staging import Room, Staged, Wanted, limit_bytes, size_of, stage
+
+T = TypeVar("T")
 
 
 def _size_of(job: Job) -> int:
@@ -33,8 +38,22 @@ class Fetcher:
         self._room, self._lock = Room(), threading.Lock()
         self._sizes: dict[SlideJob, int] = {}
         self._staged: dict[SlideJob, Staged] = {}
-        # One stretch at a time, so that the tiles which are needed first have the whole line.
-        self._thread = ThreadPoolExecutor(1, "fetcher")
+        self._closed: Future[None] = Future()
+
+    @cached_property
+    def _line(self) -> ThreadPool:
+        """One stretch at a time, so that the tiles which are needed first have the whole line."""
+        return ThreadPool(1)
+
+    def run(self, work: Callable[[], T]) -> T:
+        """Do work that waits for a server, which `close` can leave behind."""
+        return self.result(submit(shared_threads(), work))
+
+    def result(self, future: Future[T]) -> T:
+        wait(list[Future[Any]]([future, self._closed]), return_when=FIRST_COMPLETED)
+        if not future.done():
+            raise CancelledError
+        return future.result()
 
     def reserve(self, job: Job, *, wait: bool) -> bool:
         """Take room for a job, which is free for one on a disk."""
@@ -64,7 +83,7 @@ class Fetcher:
 
         futures: list[Future[None]] = []
         for wanted in slide.stretches:
-            futures.append(self._thread.submit(fetch, wanted, futures[-1:]))
+            futures.append(submit(self._line, partial(fetch, wanted, futures[-1:])))
         return futures
 
     def release(self, job: SlideJob, after: Sequence[Future[Any]] = ()) -> None:
@@ -78,6 +97,9 @@ class Fetcher:
             self._room.give_back(self._sizes.pop(job, 0))
 
     def close(self) -> None:
-        self._thread.shutdown(wait=False, cancel_futures=True)
+        if not self._closed.done():
+            self._closed.set_result(None)
+        if "_line" in vars(self):
+            self._line.close()
         for job in [*self._staged, *self._sizes]:
             self.release(job)

@@ -16,7 +16,8 @@ from pathembed.remote.address import Address, Location
 from pathembed.remote.servers import in_parallel
 from pathembed.remote.staging import Wanted
 from pathembed.slides.annotations import find_annotations
-from pathembed.slides.discovery import Source, digest_of, stamp_of
+from pathembed.slides.digests import digest_of, has_digest, stamp_of
+from pathembed.slides.discovery import Source
 from pathembed.slides.inputs import Inputs
 from pathembed.slides.planning import SlidePlan
 from pathembed.slides.slide import open_slide
@@ -247,7 +248,7 @@ def _job_for(
     if annotations:
         settings["annotations"] = hashlib.sha256(annotations.read_bytes()).hexdigest()
     if stored and stored.path != path:
-        if not is_same_digest(stored.digest, take_digest(source)):
+        if not has_digest(source, stored.digest):
             raise _id_taken(source, stored.path)
         selection.moved.append((source.id, path, stamp))
         stored = replace(stored, path=path, stamp=stamp)
@@ -258,7 +259,7 @@ def _job_for(
     if stored and finished and _has_same_tiles(stored, source, settings, request):
         return None
     digest, like = take_digest(source), request.like.folder if request.like else None
-    if like and (template is None or not is_same_digest(template.digest, digest)):
+    if like and (template is None or not _is_of(template, source, digest)):
         raise SlideError(
             Message(
                 "{} has no tiles of {} as it is now. Embed it there first, or leave out {like}.",
@@ -290,6 +291,11 @@ def _job_for(
     return SlideJob(source, info, request.tiling, request.slide_mpp, annotations, like)
 
 
+def _is_of(stored: SlideInfo, source: Source, digest: str) -> bool:
+    """A remote slide's `digest` may be of another kind than the stored one."""
+    return is_same_digest(stored.digest, digest) or has_digest(source, stored.digest)
+
+
 def _keep_earlier_choices(
     source: Source, stored: SlideInfo, digest: str, *, annotated: bool
 ) -> Source:
@@ -305,7 +311,7 @@ def _keep_earlier_choices(
         )
     if source.mpp or before.get("scale") != "given":
         return source
-    if not is_same_digest(digest, stored.digest):
+    if not _is_of(stored, source, digest):
         raise SlideError(
             f"{source.id!r} was given {stored.mpp} µm/px, and its file has changed since. Give its "
             "scale in a table's `mpp` column, or `pathembed remove` it first to use the file's."

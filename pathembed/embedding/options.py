@@ -9,12 +9,13 @@ from typing import Self
 from urllib.parse import urlsplit
 
 from pathembed.errors import Message, ServerError, UsageError
+from pathembed.remote.address import Address
 from pathembed.remote.dicomweb import WebSeries
 from pathembed.serving.devices import PRECISIONS, gpu_count, parse_device, require_gpu
 from pathembed.slides.discovery import Source
 from pathembed.slides.inputs import Inputs
 from pathembed.store.index.updating import check_placement
-from pathembed.support.file_names import KNOWN_SUFFIXES
+from pathembed.support.file_names import DICOM_SUFFIXES, KNOWN_SUFFIXES
 from pathembed.support.processes import usable_cores
 
 LOCAL_RAY = "local"
@@ -74,21 +75,24 @@ class Shard:
         """Every Nth input in order of id. The share does not depend on what is finished."""
         ours = slice(self.number, None, self.count)
         sources = sorted(inputs.sources, key=_place_of)
-        # A folder that could not be listed may hold some of any shard's inputs.
-        unlisted = [each for each in sources if each.fault and _may_be_a_folder(each)]
+        # A withheld folder or DICOM file may stand for any number of inputs, of any share.
+        unlisted = [each for each in sources if each.fault and _may_be_several(each)]
         share = list(dict.fromkeys([*sources[ours], *unlisted]))
         unreadable = sorted(inputs.unreadable, key=lambda failure: Path(failure.path))
         return replace(inputs, sources=share, unreadable=unreadable[ours])
 
 
-def _may_be_a_folder(source: Source) -> bool:
+def _may_be_several(source: Source) -> bool:
     path = source.path
-    return not isinstance(path, WebSeries) and path.suffix.lower() not in KNOWN_SUFFIXES
+    return (
+        not isinstance(path, WebSeries)
+        and path.suffix.lower() not in KNOWN_SUFFIXES - DICOM_SUFFIXES
+    )
 
 
 def _place_of(source: Source) -> str:
-    """A DICOMweb series gets its id from its server, which may have answered only some shards."""
-    return str(source.path) if isinstance(source.path, WebSeries) else source.id
+    """A remote input's id depends on its server, which may have answered only some shards."""
+    return str(source.path) if isinstance(source.path, Address) else source.id
 
 
 @dataclass(frozen=True)

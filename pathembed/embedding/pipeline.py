@@ -215,7 +215,7 @@ class Pipeline:
             raise CancelledError
         if fetched:
             with self.fetching:
-                fetched.result()
+                self._readers.fetcher.result(fetched)
         with self._readers.slide_block(slide.job, slide.tiles[rows]) as (pixels, focus):
             return _Block(rows.start, self._encode(pixels), focus=focus)
 

@@ -127,9 +127,9 @@ class Readers:
 
     def close(self) -> None:
         self._pool.close()
-        self.fetcher.close()  # This ends a planner's download.
+        self.fetcher.close()  # This ends a planner's wait for its download.
         self._planners.shutdown(cancel_futures=True)
-        self.fetcher.close()
+        self.fetcher.close()  # A planner may have staged one more.
         if self._descriptor >= 0:
             os.close(self._descriptor)
             self._descriptor = -1
@@ -170,7 +170,7 @@ class Readers:
             except WholeNeededError:
                 # Here it keeps no reader waiting, and `--read-timeout` does not cut it short.
                 assert isinstance(staged, StagedFiles)
-                staged.complete()
+                self.fetcher.run(staged.complete)
                 return self.call(job.source.path, plan)
         except (SlideError, OSError) as error:
             self.fetcher.release(job)
@@ -195,7 +195,9 @@ class Readers:
     @contextmanager
     def patch_block(self, paths: Sequence[Location]) -> Iterator[tuple[Pixels, list[PatchOutcome]]]:
         """The readable ones of at most `block_tiles` images, and each image's outcome."""
-        images = for_each(_fetched, paths)
+        fetch = partial(for_each, _fetched, paths)
+        is_remote = any(isinstance(path, Address) for path in paths)
+        images = self.fetcher.run(fetch) if is_remote else fetch()
         with self._slot() as slot:
             try:
                 outcomes = self.call("patches", _read_patches, images, slot)

@@ -17,7 +17,7 @@ from cachetools import LRUCache
 
 from pathembed.errors import InstallationError, RemoteError, SlideError, UsageError
 from pathembed.remote import stores
-from pathembed.remote.servers import in_parallel
+from pathembed.remote.servers import changed_error, in_parallel
 from pathembed.remote.stores import Stat
 from pathembed.support.file_names import KNOWN_SUFFIXES, ZARR
 from pathembed.support.files import as_path, exists
@@ -29,14 +29,17 @@ _OTHER_SCHEME = re.compile(r"[a-z][a-z0-9]+://", re.IGNORECASE)
 _SIGNED = re.compile(r"(^|&)[\w-]*(sig|signature)=", re.IGNORECASE)
 SERIES_PATH = re.compile(r"(?:(.*)/)?studies/([0-9.]+)/series/([0-9.]+)")
 _MARK = re.compile(r"query-[0-9a-f]{8}")
-_SECRET = re.compile(r"[?&][\w-]*(sig|token|key|secret|pass|auth|credential)[\w-]*=", re.IGNORECASE)
-_LOGIN_OR_QUERY = re.compile(r"(?<=://)\S*@|\?.*", re.DOTALL)
+_SECRET = re.compile(
+    r"[?&](x-amz-|x-goog-|access_|api_?)?(sig|signature|token|password|secret|(?<=[i_])key)=",
+    re.IGNORECASE,
+)
+_LINK, _LOGIN = re.compile(r"\w+://\S+"), re.compile(r"(?<=://)[^/?\s]*:(?!\d+/)[^?\s]*@")
 _LEAST_FETCH, _MOST_AHEAD, _NEARBY = 16 << 10, 4 << 20, 128 << 10
 # What was read to recognise a file is kept, so that embedding it need not fetch that again.
 _PIECES: MutableMapping[int, dict[int, bytes]] = LRUCache(
     256 << 20, lambda pieces: 1024 + sum(map(len, pieces.values()))
 )
-_PIECES_LOCK, _MOST_KEPT = threading.Lock(), 4 << 20
+_PIECES_LOCK, _MOST_KEPT = threading.Lock(), 2 * _MOST_AHEAD
 
 
 @dataclass(unsafe_hash=True, repr=False)
@@ -60,10 +63,14 @@ class Address:
         self._is_folder: bool | None = None if self.key else True
         self._entries: dict[str, Address] | None = None
         self._is_unlisted = False
-        self._token = uuid.uuid4().int
+        self._parent: Address | None = None
+        self._token, self._asking_once = uuid.uuid4().int, threading.RLock()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_entries": None}
+        return vars(self) | {"_entries": None, "_parent": None, "_asking_once": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _asking_once=threading.RLock())
 
     def __str__(self) -> str:
         return f"{self.url}#{self.mark}" if self.mark else self.url
@@ -111,7 +118,7 @@ class Address:
 
     @property
     def parent(self) -> "Address":
-        parent = replace(self, key=self.key.rpartition("/")[0])
+        parent = self._parent or replace(self, key=self.key.rpartition("/")[0])
         parent._is_folder = True
         return parent
 
@@ -157,21 +164,23 @@ class Address:
         return self.is_dir() or self.is_file()
 
     def iterdir(self) -> Iterator["Address"]:
-        if self._entries is None:
-            entries = {}
-            for name, entry in stores.listing(self).items():
-                entries[name] = child = self / name
-                child._is_folder = entry is True
-                child._stat = entry if isinstance(entry, Stat) else None
-            self._entries = entries
+        with self._asking_once:
+            if self._entries is None:
+                entries = {}
+                for name, entry in stores.listing(self).items():
+                    entries[name] = child = self / name
+                    child._is_folder = entry is True
+                    child._stat = entry if isinstance(entry, Stat) else None
+                self._entries = entries
         return iter(self._entries.values())
 
     def stat(self) -> Stat:
         """This fetches the start of the file, as a signed address allows no HEAD request."""
-        if self._stat is None:
-            self._stat, head = self._get(0, _LEAST_FETCH)
-            self._keep(0, head)
-        return self._stat
+        with self._asking_once:
+            if self._stat is None:
+                self._stat, head = self._get(0, _LEAST_FETCH)
+                self._keep(0, head)
+            return self._stat
 
     def stamp(self) -> str:
         """A text that changes with the object."""
@@ -190,7 +199,7 @@ class Address:
         expected = self.stat()
         stat, content = self._get(start, stop)
         if stat != expected or len(content) != stop - start:
-            raise RemoteError(f"{self} has changed while it was being read. Embed it again.")
+            raise changed_error(self)
         return content
 
     def _get(self, start: int, stop: int) -> tuple[Stat, bytes]:
@@ -203,21 +212,28 @@ class Address:
 
     def _keep(self, start: int, piece: bytes) -> None:
         pieces = self.pieces() | {start: piece}
-        if sum(map(len, pieces.values())) <= _MOST_KEPT:
-            with _PIECES_LOCK:
-                _PIECES[self._token] = pieces
+        while sum(map(len, pieces.values())) > _MOST_KEPT:
+            del pieces[next(iter(pieces))]
+        with _PIECES_LOCK:
+            _PIECES[self._token] = pieces
 
     def _read(self, start: int, stop: int, ahead: int) -> bytes:
         size, found = self.stat().st_size, []
         while start < min(stop, size):
-            pieces = self.pieces()
-            first = max((at for at in pieces if at <= start < at + len(pieces[at])), default=start)
-            if (piece := pieces.get(first)) is None:
-                end = min(max(stop, start + ahead), size, *(at for at in pieces if at > start))
-                self._keep(start, piece := self.fetch(start, end))
+            first, piece = self._piece_at(start, min(max(stop, start + ahead), size))
             found.append(piece[start - first : stop - first])
             start += len(found[-1])
         return b"".join(found)
+
+    def _piece_at(self, start: int, farthest: int) -> tuple[int, bytes]:
+        with self._asking_once:
+            pieces = self.pieces()
+            for first, piece in pieces.items():
+                if first <= start < first + len(piece):
+                    return first, piece
+            piece = self.fetch(start, min([farthest, *(at for at in pieces if at > start)]))
+            self._keep(start, piece)
+            return start, piece
 
 
 Location: TypeAlias = Path | Address
@@ -284,13 +300,17 @@ def _on_the_web(scheme: str, rest: str) -> Address:
 
 def without_secrets(column: str, cell: str) -> str:
     """A table's cell as it may be shown or stored. Other links than paths keep a plain query."""
-    if ":/" not in cell or not is_address(cell):
+
+    def cleaned(link: re.Match[str]) -> str:
+        bare = _LOGIN.sub("", link[0])
+        return bare.partition("?")[0] if column == "path" or _SECRET.search(bare) else bare
+
+    if ":/" not in cell:
         return cell
     with suppress(UsageError):
-        address = cast(Address, locate(cell))
-        has_secret = address.login or (address.query and (column == "path" or _SECRET.search(cell)))
-        return str(address) if has_secret else cell
-    return _LOGIN_OR_QUERY.sub("", cell)
+        if column == "path" and isinstance(address := locate(cell), Address):
+            return str(address)
+    return _LINK.sub(cleaned, cell)
 
 
 def can_be_reached(path: Location) -> bool:
@@ -303,7 +323,11 @@ def can_be_reached(path: Location) -> bool:
 
 def for_each(function: Callable[[Location], R], paths: Sequence[Location]) -> list[R]:
     """Map a function that reads files: those on a disk in order, and the others side by side."""
-    remote = iter(in_parallel(function, [path for path in paths if isinstance(path, Address)]))
+    addresses = [path for path in paths if isinstance(path, Address)]
+    folders: dict[tuple[Address, str], Address] = {}
+    for address in addresses:  # So that their folder is listed once, if they need it.
+        address._parent = folders.setdefault((address.parent, address.query), address.parent)
+    remote = iter(in_parallel(function, addresses))
     return [next(remote) if isinstance(path, Address) else function(path) for path in paths]
 
 

@@ -15,12 +15,21 @@ from typing import Any
 
 from pathembed.errors import Message, RemoteError, SlideError, UsageError
 from pathembed.remote.address import SERIES_PATH, Address, Location, locate
-from pathembed.remote.servers import REQUESTS_AT_ONCE, RETRIES, asking, in_parallel, timeout_s
+from pathembed.remote.servers import (
+    CUT_SHORT,
+    REQUESTS_AT_ONCE,
+    RETRIES,
+    asking,
+    changed_error,
+    in_parallel,
+    timeout_s,
+)
 from pathembed.remote.stores import Stat
 
 WHOLE_SLIDE = "1.2.840.10008.5.1.4.1.1.77.1.6"
 _UID = re.compile(r"[0-9]+(\.[0-9]+)*")
 _CLASS, _INSTANCE, _STUDY, _SERIES = "00080016", "00080018", "0020000D", "0020000E"
+_MODALITIES, _SERIES_COUNT = "00080061", "00201206"
 _PATIENT, _CONTAINER = "00100020", "00400512"
 _OPTICAL_PATHS, _PROFILE = "00480105", "00282000"
 _FRAMES, _ROWS, _COLUMNS = "00280008", "00280010", "00280011"
@@ -86,7 +95,7 @@ class WebSeries(Address):
         with self._asking() as (client, study, series):
             headers: list[Record] = client.retrieve_series_metadata(study, series)
         if not self.instances.keys() <= {_value(header, _INSTANCE) for header in headers}:
-            raise RemoteError(f"{self} has changed while it was being read. Embed it again.")
+            raise changed_error(self)
         return headers
 
     def icc_profile(self, header: Record) -> bytes | None:
@@ -109,9 +118,7 @@ class WebSeries(Address):
         boundary = re.search(r'boundary="?([^";]+)', kind)
         is_whole = boundary and body[-256:].rstrip().endswith(f"--{boundary[1]}--".encode())
         if not is_whole or len(frames) != len(numbers):
-            raise RemoteError(
-                f"{self} cannot be read: its server's reply was cut short. Run the command again."
-            )
+            raise RemoteError(f"{self} cannot be read: {CUT_SHORT}")
         described = body[:2048].partition(b"\r\n\r\n")[0] + b" " + kind.encode()
         stated = _SYNTAX.search(described)
         implied = (syntax for name, syntax in _SYNTAX_OF_TYPE.items() if name in described)
@@ -131,18 +138,21 @@ def slides_on(server: Location | str, studies: Sequence[str] = ()) -> list[Addre
     def listed(study: str | None) -> list[Address]:
         with asking(root, _IF_DENIED):
             search = partial(_client_of(root).search_for_series, study, fields=[_STUDY])
-            known = set() if study else _some_series(root)
+            # These come first, so that a slide which arrives meanwhile is no disagreement.
+            least, known = _least_slides(root, study), set() if study else _some_series(root)
             found = _all_pages(partial(search, search_filters={"Modality": "SM"}), _SERIES)
         if not found:
             place = f"The study {study} on {root}" if study else root
             raise SlideError(f"{place} has no slide series (modality SM).")
-        if not known <= found.keys():
+        if len(found) < least or not known <= found.keys():
             raise SlideError(
                 Message(
-                    "{} lists only {} of its slides. Lift its limit, which in Orthanc is "
-                    "LimitFindResults, or name the studies with {studies}.",
+                    "{} lists only {} of its slides{}. Lift its limit, which in Orthanc is "
+                    "LimitFindResults{}.",
                     root,
                     len(found),
+                    f" in the study {study}" if study else "",
+                    "" if study else Message(", or name the studies with {studies}"),
                 )
             )
         places = ((study or _value(record, _STUDY), uid) for uid, record in found.items())
@@ -152,21 +162,34 @@ def slides_on(server: Location | str, studies: Sequence[str] = ()) -> list[Addre
     return [series for found in in_parallel(listed, wanted) for series in found]
 
 
+def _least_slides(root: Address, study: str | None) -> int:
+    """How many slides the server's counts for its studies promise."""
+    filters = {"StudyInstanceUID": study} if study else {"ModalitiesInStudy": "SM"}
+    search = partial(_client_of(root).search_for_studies, search_filters=filters)
+    least = 0
+    for record in _all_pages(search, _STUDY).values():
+        modalities = record.get(_MODALITIES, {}).get("Value", ())
+        least += (
+            int(_value(record, _SERIES_COUNT) or 1) if modalities == ["SM"] else "SM" in modalities
+        )
+    return least
+
+
 def _some_series(root: Address) -> set[str]:
     """Those that narrower searches find, and so a whole list must have.
 
     Orthanc's limit ends a list without a sign, and no offset reaches beyond it.
     """
 
-    def of_patients_ending_in(digit: str) -> list[Record]:
+    def of_patients_ending_in(last: str) -> list[Record]:
         # The client would write the wildcard as %2A, which Orthanc takes for text.
-        url = f"{root.url}/series?Modality=SM&PatientID=*{digit}"
+        url = f"{root.url}/series?Modality=SM&PatientID=*{last}"
         accept = {"Accept": "application/dicom+json"}
         reply = _session_of(root).get(url, headers=accept, timeout=timeout_s())
         # Some servers take no wildcards.
         return list(reply.json()) if reply.status_code == 200 and reply.content else []
 
-    found = in_parallel(of_patients_ending_in, string.digits)
+    found = in_parallel(of_patients_ending_in, string.hexdigits)
     return {_value(record, _SERIES) for records in found for record in records}
 
 
@@ -182,6 +205,8 @@ def _all_pages(search: Callable[..., list[Record]], key: str) -> dict[str, Recor
 
 
 def _value(record: Record, tag: str) -> str:
+    if not isinstance(record, dict):
+        raise RemoteError("That address is no DICOMweb service. Orthanc's ends in /dicom-web.")
     return str((record.get(tag, {}).get("Value") or [""])[0] or "").strip()
 
 

@@ -65,6 +65,15 @@ class Room:
 
 
 _OF_OPEN_SLIDES = Room()
+_OWN_FOLDERS: set[Path] = set()
+
+
+def delete_all_staged() -> None:
+    """For a process that is about to end without closing its slides."""
+    for folder in list(_OWN_FOLDERS):
+        # Under another name, no thread or reader can add to it while it is being deleted.
+        with suppress(OSError), partial_for(folder) as doomed:
+            folder.rename(doomed)
 
 
 def joined(several: Sequence[Wanted]) -> Wanted:
@@ -119,6 +128,8 @@ class Staged(ABC):
         self._is_owner = True
         with ExitStack() as stack, self._writing():
             self.folder = stack.enter_context(partial_for(cache_folder() / "staging" / "slide"))
+            _OWN_FOLDERS.add(self.folder)
+            stack.callback(_OWN_FOLDERS.discard, self.folder)
             self.folder.mkdir(mode=0o700)
             self._closing = stack.pop_all()
 

@@ -98,8 +98,8 @@ def _linked_from(folder: "Address") -> dict[str, Stat | bool]:
             )
         links.feed(reply.content.decode(errors="replace"))
     inside = re.compile(rf"{re.escape(unquote(url))}([^/]+)(/?)")
-    targets = (urljoin(url, target) for target in links.targets if not {"?", "#"} & set(target))
-    matches = filter(None, (inside.fullmatch(unquote(target)) for target in targets))
+    targets = (re.split("[?#]", urljoin(url, target))[0] for target in links.targets)
+    matches = filter(None, (inside.match(unquote(target)) for target in targets))
     return {match[1]: bool(match[2]) for match in matches}
 
 

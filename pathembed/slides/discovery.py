@@ -5,7 +5,6 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from itertools import chain
 from pathlib import Path
 from typing import Literal
@@ -13,7 +12,6 @@ from typing import Literal
 from pathembed.errors import Failure, RemoteError, SlideError
 from pathembed.remote.address import Address, Location, for_each
 from pathembed.remote.dicomweb import WebSeries
-from pathembed.remote.servers import in_parallel
 from pathembed.slides.failures import PATCH_SIDE_PX, decoding, failure_of
 from pathembed.slides.formats import (
     Series,
@@ -35,12 +33,7 @@ from pathembed.support.file_names import (
     strip_slide_extension,
 )
 from pathembed.support.files import (
-    digest_of_facts,
     is_dead_link,
-    is_same_digest,
-    sampled_digest,
-    thorough_digest,
-    thrifty_digest,
 )
 from pathembed.support.text import warn_about
 from pathembed.tables.cohort import is_id
@@ -298,35 +291,3 @@ def _kind_of_tiff(path: Location) -> Kind:
         tiled = any(page.aspage().is_tiled for page in tiff.pages[:4])
         large = max(first.imagewidth, first.imagelength) > PATCH_SIDE_PX
         return "slide" if tiled or large or first.subifds else "patch"
-
-
-def stamp_of(source: Source) -> str:
-    """The size and time of its files, or their ETags: cheap, and new whenever they are touched."""
-    if remote := [part for part in source.parts if isinstance(part, Address)]:
-        return digest_of_facts(*in_parallel(Address.stamp, remote))[:32]
-    stats = _stats_of(source)
-    return f"{sum(stat.st_size for stat in stats)}:{max(stat.st_mtime_ns for stat in stats)}"
-
-
-def _stats_of(source: Source) -> list[os.stat_result]:
-    return [part.stat() for part in source.parts if isinstance(part, Path)]
-
-
-def digest_of(source: Source) -> str:
-    """A hash of its files' content, which stays the same when they are moved or touched."""
-    return (thrifty_digest if isinstance(source.path, Address) else thorough_digest)(source.parts)
-
-
-def is_as_embedded(source: Source, stamp: str, digest: str) -> bool:
-    """Whether it still has this `digest`. That is quick to tell while it has this `stamp` too."""
-    if isinstance(source.path, Address):
-        return stamp_of(source) == stamp
-    if (now := stamp_of(source)) == stamp:
-        return is_same_digest(digest, sampled_digest(source.parts))
-    changed_ns = max(stat.st_ctime_ns for stat in _stats_of(source))
-    return is_same_digest(digest, _remembered_digest(source, now, changed_ns))
-
-
-@lru_cache(maxsize=256)
-def _remembered_digest(source: Source, stamp: str, changed_ns: int) -> str:
-    return digest_of(source)

@@ -27,8 +27,8 @@ from pathembed.support.arrays import Pixels
 from pathembed.support.file_names import KNOWN_SUFFIXES
 
 _SEVERAL_CHANNELS = re.compile(r'SizeC="[34]"|^channels=3$', re.MULTILINE)
-# Pillow knows many more, and hands some of them to other programs.
 _NAMELESS = "The image"
+# Pillow knows many more, and hands some of them to other programs.
 _FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "JPEG2000", "GIF", "HEIF")
 
 

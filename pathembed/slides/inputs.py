@@ -101,15 +101,22 @@ def with_metadata(inputs: Inputs, given: "AnyTable | None", key: str | None = No
 def _inputs_in_table(table: Table, as_slides: bool) -> Inputs:
     rows: dict[tuple[Location, str], tuple[Source, dict[str, str], int]] = {}
     unreadable = []
-    paths = [path_in_table(table, row["path"]) for row in table.rows if row["path"]]
-    outcomes = zip(paths, for_each(partial(examine, as_slide=as_slides), paths), strict=True)
-    for line, given in zip(table.lines, table.rows, strict=True):
-        row = {name: without_secrets(name, cell) for name, cell in given.items()}
+    given, paths = [], []
+    for line, row in zip(table.lines, table.rows, strict=True):
         place = f"{table.path}, line {line}"
         if not row["path"]:
             unreadable.append(Failure(table.path, f"{place} has no path."))
             continue
-        path, found = next(outcomes)
+        try:
+            paths.append(path_in_table(table, row["path"]))
+        except UsageError as error:
+            unreadable.append(Failure(table.path, f"{place}: {error}"))
+            continue
+        given.append(
+            (line, place, {name: without_secrets(name, cell) for name, cell in row.items()})
+        )
+    outcomes = for_each(partial(examine, as_slide=as_slides), paths)
+    for (line, place, row), path, found in zip(given, paths, outcomes, strict=True):
         if isinstance(found, Failure):
             unreadable.append(failure_of(path, Message("{} ({})", found.reason, place)))
             continue

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from pathembed.errors import InstallationError, SlideError
 from pathembed.remote.address import Location, locate
-from pathembed.slides.discovery import is_as_embedded, source_at
+from pathembed.slides.digests import is_as_embedded
+from pathembed.slides.discovery import source_at
 from pathembed.slides.failures import decoding
 from pathembed.slides.geometry import Box
 from pathembed.slides.images import load_image

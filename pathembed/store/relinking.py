@@ -11,12 +11,13 @@ from pathlib import Path
 from pathembed.errors import Failure, SlideError, UsageError
 from pathembed.remote.address import Location, can_be_reached, for_each, locate
 from pathembed.remote.dicomweb import slides_on
-from pathembed.slides.discovery import Source, digest_of, discover, stamp_of
+from pathembed.slides.digests import has_digest, stamp_of
+from pathembed.slides.discovery import Source, discover
 from pathembed.slides.failures import failure_of
 from pathembed.slides.slide import open_slide
 from pathembed.store.records import SlideInfo, Transfer
 from pathembed.store.writer import writing
-from pathembed.support.files import SAMPLED_LENGTH, as_path, explained, is_same_digest
+from pathembed.support.files import SAMPLED_LENGTH, as_path, explained, sampled_digest
 from pathembed.support.progress import progress_bar
 
 
@@ -33,10 +34,13 @@ def relink(
         raise UsageError(f"{place} is not a folder. Name the one that the slides are in now.")
     with writing(as_path(collection), "relink") as writer:
         found = discover(slides_on(place) if dicomweb else [place])
-        (by_sample, failed), by_name = _by_sample(found.sources, progress), defaultdict(list)
+        slides, moves = writer.collection.known_slides(), []
+        (by_digest, failed), by_name = (
+            _by_digest(found.sources, slides, progress),
+            defaultdict(list),
+        )
         for each in found.sources:
             by_name[each.path.name].append(each)
-        slides, moves = writer.collection.known_slides(), []
         olds = [locate(slide.path or "") for slide in slides]
         names = {old.name for old in olds}
         failed += [
@@ -49,9 +53,7 @@ def relink(
         not_found = 0
         for slide, old, is_there in zip(slides, olds, for_each(can_be_reached, olds), strict=True):
             namesakes = by_name[old.name]
-            alike = by_sample.get(slide.digest[:SAMPLED_LENGTH], {})
-            same = [each for each, digest in alike.items() if is_same_digest(digest, slide.digest)]
-            if source := _new_place(slide, same, namesakes, is_there=is_there):
+            if source := _new_place(slide, by_digest[slide.digest], namesakes, is_there=is_there):
                 # An imported slide's stamp is that of its feature file.
                 stamp = slide.stamp if slide.kind == "imported" else stamp_of(source)
                 moves.append((slide.slide_id, str(source.path), stamp))
@@ -75,26 +77,30 @@ def relink(
     )
 
 
-def _by_sample(
-    sources: Sequence[Source], progress: bool
-) -> tuple[dict[str, dict[Source, str]], list[Failure]]:
-    """The sources with their digests, by the sampled half of these, which is all that some have."""
-    by_path, by_sample = {each.path: each for each in sources}, dict[str, dict[Source, str]]()
+def _by_digest(
+    sources: Sequence[Source], slides: Sequence[SlideInfo], progress: bool
+) -> tuple[dict[str, list[Source]], list[Failure]]:
+    """The sources that have each stored digest, and those that cannot be read."""
+    by_path, by_sample = {source.path: source for source in sources}, defaultdict(set)
+    for slide in slides:
+        by_sample[slide.digest[:SAMPLED_LENGTH]].add(slide.digest)
+    by_digest: dict[str, list[Source]] = {slide.digest: [] for slide in slides}
     failed: list[Failure] = []
 
     def add(path: Location) -> None:
         try:
             if (source := by_path[path]).fault:
                 raise SlideError(source.fault)
-            digest = digest_of(source)
-            by_sample.setdefault(digest[:SAMPLED_LENGTH], {})[source] = digest
+            for digest in by_sample.get(sampled_digest(source.parts), ()):
+                if has_digest(source, digest):
+                    by_digest[digest].append(source)
         except (OSError, SlideError) as error:
             failed.append(failure_of(path, explained(error)))
         bar.update()
 
     with progress_bar(total=len(sources), desc="Reading", unit="file", shown=progress) as bar:
         for_each(add, list(by_path))
-    return by_sample, failed
+    return by_digest, failed
 
 
 def _new_place(

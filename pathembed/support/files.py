@@ -16,7 +16,6 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache
-from itertools import chain
 from pathlib import Path
 from typing import IO, Any, Literal, Protocol, cast
 
@@ -32,7 +31,7 @@ _PARTIAL = re.compile(r"\.((?P<host>\w{8})-(?P<process>\d{1,9})-\w{16}|[0-9a-f]{
 _ABANDONED_AFTER_S = 24 * 3600
 _FINISHED = ".finished"
 _SAMPLE_BYTES, _MORE_SAMPLES = 1 << 16, 16
-_MOST_HASHED_WHOLE, _MOST_FETCHED_WHOLE = 64 << 20, 512 << 10
+_MOST_HASHED_WHOLE = 64 << 20
 _LEAST_RANDOM_GAP = 75  # Two random bytes differ by 85 on average.
 _NO_MEMBER = re.compile(r"__MACOSX/|/$|(^|/)\.(?!/)")
 
@@ -147,7 +146,8 @@ def thorough_digest(parts: Sequence[Readable]) -> str:
     for part in parts:
         with part.open("rb") as file:
             if (size := file.seek(0, os.SEEK_END)) > _MOST_HASHED_WHOLE:
-                samples = list(_spread_samples(file, size))
+                offsets = range(size // _MORE_SAMPLES // 2, size, size // _MORE_SAMPLES)
+                samples = [_sample_at(file, offset) for offset in offsets]
                 if any(map(_looks_compressed, samples)):
                     digest.update(b"".join(samples))
                     continue
@@ -156,25 +156,15 @@ def thorough_digest(parts: Sequence[Readable]) -> str:
     return sampled_digest(parts) + digest.hexdigest()[:SAMPLED_LENGTH]
 
 
-def thrifty_digest(parts: Sequence[Readable]) -> str:
-    """For files that must be fetched: only `sampled_digest`, if compressed and not tiny."""
-    largest = max(parts, key=lambda part: part.stat().st_size)
-    if (size := largest.stat().st_size) > _MOST_FETCHED_WHOLE:
-        with largest.open("rb") as file:
-            samples = chain([_sample_at(file, size // 2)], _spread_samples(file, size))
-            if any(map(_looks_compressed, samples)):
-                return sampled_digest(parts)
-    return thorough_digest(parts)
+def looks_compressed(part: Readable) -> bool:
+    """Judged by the middle one of the samples that `sampled_digest` reads."""
+    with part.open("rb") as file:
+        return _looks_compressed(_sample_at(file, file.seek(0, os.SEEK_END) // 2))
 
 
 def _sample_at(file: IO[bytes], offset: int) -> bytes:
     file.seek(offset)
     return file.read(_SAMPLE_BYTES)
-
-
-def _spread_samples(file: IO[bytes], size: int) -> Iterator[bytes]:
-    step = size // _MORE_SAMPLES
-    return (_sample_at(file, offset) for offset in range(step // 2, size, step))
 
 
 def _looks_compressed(sample: bytes) -> bool:

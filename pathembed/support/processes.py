@@ -14,7 +14,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from logging.handlers import BufferingHandler
 from multiprocessing.connection import Connection, Pipe
 from typing import IO, TypeVar
@@ -42,6 +42,21 @@ def until_stopped() -> Iterator[None]:
     for stop in (signal.SIGTERM, signal.SIGINT):
         signal.signal(stop, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
+        yield
+
+
+@contextmanager
+def cleaning_up_when_terminated(clean_up: Callable[[], None]) -> Iterator[None]:
+    """SIGTERM, with which schedulers stop a job, still ends the process, but calls this first."""
+
+    def terminate(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        clean_up()
+        signal.raise_signal(signal.SIGTERM)
+
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, terminate))
         yield
 
 

@@ -2,10 +2,14 @@ import pickle
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
+from pathembed.cli.main import main
 from pathembed.errors import SlideError, UsageError
 from pathembed.remote.address import locate, without_secrets
 from pathembed.remote.servers import in_parallel
+from pathembed.slides.inputs import resolve_inputs
+from tests.support.slides import tissue_image, write_svs
 
 
 @pytest.mark.parametrize(
@@ -44,9 +48,24 @@ def test_a_wrong_address_is_refused_without_being_quoted(given):
 
 
 def test_a_link_in_a_table_loses_only_secrets():
-    paper = "https://journal.test/search?term=nevus"
-    assert without_secrets("paper", paper) == paper
-    assert "SECRET" not in without_secrets("viewer", "https://lab.test/view?api_key=SECRET")
+    for link in ("https://lis.test:8443/@me?case_key=1&design=4&author=x", "ftp://lab/a?id=3"):
+        assert without_secrets("note", link) == link
+    for link in ("lab.test/view?api_key=SECRET", "me:SECRET@lab.test/view"):
+        assert without_secrets("note", f"see https://{link} too") == "see https://lab.test/view too"
+
+
+def test_an_argument_that_takes_no_address_does_not_quote_one(tmp_path):
+    words = ["stains", "https://lab.test/a.svs?sig=SECRET", "--out", str(tmp_path)]
+    output = CliRunner().invoke(main, words).output
+    assert "not an address" in output and "SECRET" not in output
+
+
+def test_a_row_with_a_wrong_address_costs_only_itself(tmp_path):
+    write_svs(tmp_path / "a.svs", tissue_image(300, 300))
+    (tmp_path / "table.csv").write_text("path\naz://lab/b.svs?sig=SECRET\na.svs\n")
+    found = resolve_inputs([tmp_path / "table.csv"])
+    assert [source.id for source in found.sources] == ["a"]
+    assert "line 2: Addresses that start with az://" in found.unreadable[0].reason
 
 
 def test_a_slide_cannot_name_a_file_outside_its_folder():

@@ -71,7 +71,7 @@ def test_ways_of_storing_frames_give_the_pixels_of_the_files(tmp_path, orthanc):
         "raw": (raw, None),
         "planes": ({"before": [PIXELS // 2 + 100]}, None),
         "profile": ({"OpticalPathSequence": [profile]}, None),
-        "sparse": ({}, partial(make_sparse, left_out=[25])),
+        "sparse": ({}, partial(make_sparse, left_out=[25], height_of=lambda frame: frame % 2)),
         "concatenated": ({}, concatenate),
     }
     for name, (options, rewrite) in kinds.items():
@@ -119,6 +119,18 @@ def test_a_list_that_the_server_cuts_short_is_refused(tmp_path, start_orthanc):
         assert len(slides_on(service_of(orthanc), studies)) == 7
 
 
+def test_a_study_that_the_server_cuts_short_is_refused(tmp_path, start_orthanc):
+    with start_orthanc(LimitFindResults=3) as orthanc:
+        for _ in range(5):
+            ids = {"StudyInstanceUID": "1.2.3", "PatientID": "DOE-X"}
+            orthanc.upload(write_dicom(tmp_path, PIXELS[:64, :64], **ids))
+        for studies in ([], ["1.2.3"]):
+            with pytest.raises(SlideError, match="lists only"):
+                slides_on(service_of(orthanc), studies)
+        with pytest.raises(SlideError, match="no DICOMweb service"):
+            slides_on(service_of(orthanc).removesuffix("/dicom-web"))
+
+
 def test_a_server_that_lists_in_pages_is_asked_for_them_all(tmp_path, orthanc):
     add_slides(orthanc, tmp_path, "0123456", size=(64, 64))
     with Relay(orthanc.url) as relay:
@@ -151,8 +163,8 @@ def test_the_tutorials_cohort_gives_one_collection_from_anywhere(tmp_path, ortha
     [
         (403, "403 Forbidden"),
         (503, "503 Service Unavailable"),
-        ("hang", "no answer in time"),
-        ("cut", "cut short"),
+        pytest.param("hang", "no answer in time", marks=pytest.mark.slow),
+        pytest.param("cut", "cut short", marks=pytest.mark.slow),
         ("cut quietly", "cut short"),
     ],
 )

@@ -6,6 +6,7 @@ import threading
 from contextlib import contextmanager
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from signal import SIGINT, SIGTERM
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import numpy as np
@@ -17,6 +18,7 @@ from starlette.testclient import TestClient
 import pathembed
 from pathembed.errors import InstallationError, SlideError
 from pathembed.remote import stores
+from pathembed.slides.inputs import resolve_inputs
 from pathembed.store.collection import Collection
 from pathembed.store.maintenance import info, reindex
 from pathembed.store.pixels import open_stored
@@ -198,6 +200,11 @@ def test_a_web_servers_index_is_a_folder(tmp_path, slides, from_disk, put, relay
 
     class Index(SimpleHTTPRequestHandler):
         def do_GET(self):
+            if self.path == "/":
+                self.send_response(200)
+                self.send_header("Content-Type", "text/html")
+                self.end_headers()
+                return self.wfile.write(b'<a href="?C=N"><a href="slides/a.svs?download=1">')
             if not self.path.endswith(".svs"):
                 return super().do_GET()
             self.send_response(302)
@@ -207,6 +214,7 @@ def test_a_web_servers_index_is_a_folder(tmp_path, slides, from_disk, put, relay
     with serving(partial(Index, directory=slides.parent)) as url:
         assert not run(f"{url}/slides", tmp_path / "atlas").failed
         assert run(f"{url}/slides/", tmp_path / "atlas").skipped == 3
+        assert run(url, tmp_path / "atlas").skipped == 3
     assert contents_of(tmp_path / "atlas") == from_disk
 
 
@@ -219,6 +227,78 @@ def test_shards_agree_although_one_meets_a_fault(tmp_path, slides, put, relay, r
     assert not run(address, tmp_path / "atlas", shard="1/2").failed
     reindex(tmp_path / "atlas")
     assert list(contents_of(tmp_path / "atlas")) == list("abcd")
+
+
+def test_shards_agree_although_one_cannot_tell_a_patch_from_a_slide(tmp_path, put, relay, run):
+    (folder := tmp_path / "disk" / "n").mkdir(parents=True)
+    for number in range(4):
+        write_tiff(folder / f"{number}.tif", tissue_texture(64, 64, number), tile=None)
+    address = put(folder.parent)
+    run(address, tmp_path / "atlas", shard="0/2")
+    relay.fault = lambda path: 403 if "2.tif" in path else None
+    run(address, tmp_path / "atlas", shard="1/2")
+    reindex(tmp_path / "atlas")
+    assert len(contents_of(tmp_path / "atlas")) == 4
+
+
+def test_an_uncompressed_slide_is_told_from_another_without_being_fetched(
+    tmp_path, put, relay, run
+):
+    (folder := tmp_path / "disk").mkdir()
+    for seed, name in enumerate("ab"):
+        pixels = glass_image(4096, 4096)
+        pixels[256:1536, 256:2048] = tissue_texture(1792, 1280, seed)
+        write_tiff(folder / f"{name}.tiff", pixels, levels=(1, 16))
+    run(put(folder), atlas := tmp_path / "atlas")
+    assert relay.bytes_sent() < 0.3 * 2 * (folder / "a.tiff").stat().st_size
+    (folder / "a.tiff").rename(folder / "c.tiff")
+    (folder / "b.tiff").rename(folder / "a.tiff")
+    assert "belongs to" in run(folder / "a.tiff", atlas, dry_run=True).failed[0].reason
+    (folder / "a.tiff").rename(folder / "b.tiff")
+    (folder / "c.tiff").rename(folder / "a.tiff")
+    assert relink(folder, atlas).embedded == 2 and run(folder, atlas).skipped == 2
+
+
+def test_a_damaged_upload_is_not_taken_for_the_slide(tmp_path, slides, put, run):
+    content = (slides / "a.svs").read_bytes()
+    (tmp_path / "a.svs").write_bytes(content[:200_000] + bytes(1000) + content[201_000:])
+    run(slides / "a.svs", tmp_path / "atlas")
+    assert "a different file" in reasons(run(put(tmp_path / "a.svs"), tmp_path / "atlas"))["a.svs"]
+
+
+def test_a_table_of_series_in_one_folder_reads_each_header_once(tmp_path, put, relay):
+    files = [write_dicom(tmp_path / "flat", glass_image(64, 64))[0] for _ in range(10)]
+    address = put(tmp_path / "flat")
+    (tmp_path / "table.csv").write_text(
+        "\n".join(["path", *(f"{address}/{it.name}" for it in files)])
+    )
+    assert len(resolve_inputs([tmp_path / "table.csv"]).sources) == 10
+    assert len(relay.requests) <= 2 + 10 + 20
+
+
+@pytest.mark.parametrize(("stop", "staged"), [(SIGINT, 0), (SIGINT, 2), (SIGTERM, 2)])
+def test_a_run_that_waits_for_a_server_can_be_stopped(
+    tmp_path, slides, put, relay, models, monkeypatch, stop, staged
+):
+    waiting = threading.Event()
+
+    def fault(path):
+        if ".svs" in path and len(list(tmp_path.glob("cache/staging/.*"))) >= staged:
+            waiting.set()
+            return "hang"
+
+    relay.fault = fault
+    monkeypatch.setenv("PATHEMBED_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("PATHEMBED_REMOTE_TIMEOUT", "3000")
+    options = ["--encoder", "tiny", "--repository", models, "--no-index"]
+    command = start("embed", put(slides), "-c", tmp_path / "atlas", *options)
+    try:
+        assert waiting.wait(120)
+        command.send_signal(stop)
+        assert "Traceback" not in command.communicate(timeout=120)[1]
+    finally:
+        command.kill()
+    assert not list(tmp_path.glob("cache/staging/.*"))
 
 
 def test_ray(tmp_path, slides, from_disk, put, run, monkeypatch):

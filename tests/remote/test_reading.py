@@ -7,6 +7,7 @@ import pytest
 import tifffile
 
 from pathembed.errors import RemoteError, SlideError
+from pathembed.remote.address import locate
 from pathembed.slides.planning import plan_slide
 from pathembed.slides.reading import read_tiles
 from pathembed.slides.slide import open_slide
@@ -126,6 +127,13 @@ def test_an_object_that_is_replaced_is_not_mixed_with_the_old_one(slides, tmp_pa
         put(tmp_path / "a.svs")
         with pytest.raises(RemoteError, match="has changed while it was being read"):
             slide.read_region(0, 0, 2000, 1500, 2000, 1500)
+
+
+def test_many_small_reads_fetch_a_long_header_once(tmp_path, put, relay):
+    (tmp_path / "long").write_bytes(content := np.random.default_rng(0).bytes(20 << 20))
+    with locate(put(tmp_path / "long")).open("rb") as file:
+        assert b"".join(iter(partial(file.read, 1000), b"")) == content
+    assert relay.bytes_sent() == len(content) and len(relay.requests) < 30
 
 
 def test_the_staging_cache_has_a_limit(tmp_path, put, relay, monkeypatch):

@@ -1,5 +1,6 @@
 """The ways in which DICOM stores frames, against OpenSlide where it reads them."""
 
+import shutil
 from functools import partial
 
 import imagecodecs
@@ -7,14 +8,14 @@ import numpy as np
 import openslide
 import pytest
 from PIL import Image
-from pydicom import dcmread
+from pydicom import Dataset, dcmread
 from pydicom.encaps import encapsulate, generate_frames
 from pydicom.uid import ExplicitVRLittleEndian, JPEG2000Lossless, JPEGBaseline8Bit
 
 from pathembed.errors import SlideError
 from pathembed.slides.slide import open_slide
 from tests.support.slide_formats import concatenate, encapsulate_again, make_sparse, write_dicom
-from tests.support.slides import tissue_image
+from tests.support.slides import reduced, tissue_image
 
 PIXELS = tissue_image(1200, 900)
 jpeg2000 = partial(imagecodecs.jpeg2k_encode, codecformat="j2k", reversible=True)
@@ -31,6 +32,13 @@ def by_openslide(path):
     return np.asarray(Image.alpha_composite(Image.new("RGBA", region.size, "white"), region))[
         ..., :3
     ]
+
+
+def pad_frames(path):
+    data = dcmread(path)
+    bodies = [frame.rstrip(b"\0")[:-2] for frame in generate_frames(data.PixelData)]
+    data.PixelData = encapsulate([body + bytes(20) + b"\xff\xd9" for body in bodies])
+    data.save_as(path)
 
 
 def unmarked_rgb(tile):
@@ -61,6 +69,7 @@ def test_the_pixels_are_openslides(tmp_path, options):
     ("photometric", "encode"),
     [
         ("YBR_RCT", partial(jpeg2000, mct=True)),
+        ("YBR_ICT", partial(jpeg2000, mct=False)),
         (
             "YBR_ICT",
             lambda it: jpeg2000(np.asarray(Image.fromarray(it).convert("YCbCr")), mct=False),
@@ -76,7 +85,10 @@ def test_jpeg_2000_is_converted_from_ycbcr_exactly_once(tmp_path, photometric, e
     "rewrite",
     [
         make_sparse,
+        partial(make_sparse, height_of=lambda frame: frame % 3 / 10),
         concatenate,
+        lambda path: shutil.copy(path, path.with_name("copy.dcm")),
+        pad_frames,
         partial(encapsulate_again, has_bot=False),
         partial(encapsulate_again, fragments_per_frame=2),
     ],
@@ -86,6 +98,24 @@ def test_the_order_and_the_table_of_frames_change_nothing(tmp_path, rewrite):
     expected = by_openslide(base)
     rewrite(base)
     assert np.array_equal(whole(tmp_path), expected)
+
+
+def test_fragments_in_only_a_lower_level(tmp_path):
+    _, lower = write_dicom(tmp_path, PIXELS)
+    encapsulate_again(lower, fragments_per_frame=2)
+    with open_slide(tmp_path) as slide:
+        small = slide.read_region(0, 0, 1200, 900, 300, 225)
+    assert np.abs(small - reduced(PIXELS, 4).astype(int)).mean() < 4
+
+
+def test_regions_of_one_series_lie_side_by_side(tmp_path):
+    series = {"SeriesInstanceUID": "1.2.3", "ImageOrientationSlide": [0, -1, 0, -1, 0, 0]}
+    for x_mm, pixels in ((10, PIXELS), (20, PIXELS[::-1, :800])):
+        origin = Dataset()
+        origin.XOffsetInSlideCoordinateSystem, origin.YOffsetInSlideCoordinateSystem = x_mm, 40
+        write_dicom(tmp_path, pixels, TotalPixelMatrixOriginSequence=[origin], **series)
+    tissue = [(pixels.min(axis=2) < 200).sum() for pixels in (PIXELS, PIXELS[:, :800])]
+    assert (whole(tmp_path).min(axis=2) < 200).sum() == pytest.approx(sum(tissue), rel=0.03)
 
 
 def test_a_frame_that_was_not_scanned_is_white(tmp_path):

@@ -5,7 +5,8 @@ import pytest
 from PIL import Image
 
 from pathembed.errors import SlideError
-from pathembed.slides.discovery import digest_of, discover, source_at
+from pathembed.slides.digests import digest_of
+from pathembed.slides.discovery import discover, source_at
 from pathembed.support import files
 from pathembed.support.file_names import strip_slide_extension
 from tests.support.slide_formats import write_dicom, write_tiff, write_vms

@@ -14,7 +14,8 @@ import zarr
 from PIL import Image
 
 from pathembed.errors import SlideError
-from pathembed.slides.discovery import digest_of, discover
+from pathembed.slides.digests import digest_of
+from pathembed.slides.discovery import discover
 from pathembed.slides.images import load_image
 from pathembed.slides.readers.tiff_level import TiffLevel
 from pathembed.slides.slide import open_slide

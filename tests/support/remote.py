@@ -175,6 +175,12 @@ class Relay(ThreadingHTTPServer):
     def handle_error(self, request, client_address):
         """Clients hang up on a spoiled reply."""
 
+    def ask(self, method, path, headers):
+        with closing(http.client.HTTPConnection(self.target)) as server:
+            server.request(method, path, headers=headers)
+            reply = server.getresponse()
+            return reply, reply.read()
+
     def bytes_sent(self, part_of_path=""):
         return sum(size for path, size in self.requests if part_of_path in path)
 
@@ -193,10 +199,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self.send_error(fault, explain=self.path)
         if fault == "whole":
             del self.headers["Range"]
-        with closing(http.client.HTTPConnection(relay.target)) as server:
-            server.request(self.command, relay.rewrite(self.path), headers=dict(self.headers))
-            reply = server.getresponse()
-            body = reply.read()
+        reply, body = relay.ask(self.command, relay.rewrite(self.path), dict(self.headers))
         self.send_response_only(reply.status)
         for name, value in reply.getheaders():
             if name.lower() not in ("content-length", "transfer-encoding", "connection"):

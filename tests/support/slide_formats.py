@@ -277,7 +277,7 @@ def write_dicom(
     return paths
 
 
-def make_sparse(path, left_out=()):
+def make_sparse(path, left_out=(), height_of=lambda frame: 0):
     """Store a DICOM level's frames backwards and with their positions, but for those `left_out`."""
     data = dcmread(path)
     frames = list(generate_frames(data.PixelData))
@@ -287,7 +287,7 @@ def make_sparse(path, left_out=()):
         place = _dataset(
             ColumnPositionInTotalImagePixelMatrix=at % columns * 256 + 1,
             RowPositionInTotalImagePixelMatrix=at // columns * 256 + 1,
-            ZOffsetInSlideCoordinateSystem=0,
+            ZOffsetInSlideCoordinateSystem=height_of(at),
         )
         groups.append(_dataset(PlanePositionSlideSequence=[place]))
     data.DimensionOrganizationType, data.PerFrameFunctionalGroupsSequence = "TILED_SPARSE", groups

@@ -5,7 +5,7 @@ from bisect import bisect
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import accumulate
 from operator import attrgetter
 from pathlib import Path
@@ -23,11 +23,10 @@ from wsidicom.file.io.wsidicom_io import WsiDicomReadIO
 from wsidicom.geometry import Point
 from wsidicom.instance import TileType, WsiDataset
 from wsidicom.instance.tile_index.full_tile_index import FullTileIndex
-from wsidicom.instance.tile_index.sparse_tile_index import SparseTileIndex
 
 from pathembed.remote.address import Location
 from pathembed.remote.staging import Staged, StagedFiles, StagedSeries, Wanted
-from pathembed.slides.colour import ycbcr_to_rgb
+from pathembed.slides.colour import holds_ycbcr, ycbcr_to_rgb
 from pathembed.slides.failures import IMAGE_PIXELS
 from pathembed.slides.geometry import Box
 from pathembed.slides.images import as_rgb
@@ -42,11 +41,12 @@ from pathembed.slides.readers.base import (
 )
 from pathembed.slides.readers.jpeg import decode_tile, decodes_as_stored
 from pathembed.slides.readers.scenes import sharpest, side_by_side
-from pathembed.support.arrays import Pixels
+from pathembed.support.arrays import Pixels, evenly
 
 _ITEM, _ITEM_HEAD = b"\xfe\xff\x00\xe0", 8
 _IMAGE_TYPE = "00080008"
 _SAME_ORIGIN_MM = 0.2
+_SAMPLED_FRAMES = 15
 
 
 class _Instance(Protocol):
@@ -140,18 +140,21 @@ def _is_level(file: IO[bytes]) -> bool:
 def _reader_of(instances: Sequence[_Instance], staged: Staged | None, files: ExitStack) -> Reader:
     """All the regions, each in its sharpest plane. The reader takes over the open `files`."""
     parts = defaultdict(list)
-    for instance in instances:
+    for instance in {each.dataset.uids.instance: each for each in instances}.values():
         parts[instance.dataset.uids.identifier].append(instance)
     if not parts:
         raise ValueError("it has a label or an overview, but no scan")
     # Files and servers list instances in different orders, and must give the same pixels.
     images = sorted((_Image(parts[uid]) for uid in sorted(parts)), key=attrgetter("fineness"))
-    images[0].check()
+    for image in images:
+        image.check()
     # Levels of one scan may state different corners, so only full resolutions start a region.
     firsts, closing = images[:1], ExitStack()
     for image in images[1:]:
         is_as_fine = image.mpp_xy and np.allclose(image.mpp_xy, firsts[0].mpp_xy or 0, rtol=0.05)
-        if is_as_fine and not any(map(image.starts_near, firsts)):
+        reduction = Level.under(*firsts[0].size, *image.size)
+        is_level = reduction.down_x == reduction.down_y == round(reduction.down_x) > 1
+        if is_as_fine and not is_level and not any(map(image.starts_near, firsts)):
             firsts.append(image)
     regions = (
         [list(filter(first.starts_near, images)) for first in firsts] if firsts[1:] else [images]
@@ -175,6 +178,42 @@ def _planes_of(images: Sequence["_Image"]) -> list[list[tuple["_Image", float]]]
     return [[(image, z) for image in images if z in image.tiles.focal_planes] for z in heights]
 
 
+class _ScatteredTiles:
+    """The frames of a TILED_SPARSE image, with the methods of wsidicom's index.
+
+    That one makes a plane of each height, but a scanner may give each frame a height of its own.
+    Here, a tile's lowest frame is in the first plane, and its next one in the second.
+    """
+
+    optical_paths = ("first",)
+
+    def __init__(self, datasets: Sequence[Any]) -> None:
+        tile, found = datasets[0].tile_size, []
+        for dataset in datasets:
+            at, count = dataset.frame_positions, len(dataset.frame_positions.columns)
+            heights = (
+                np.full(count, dataset.read_z_offset()) if at.z_offsets is None else at.z_offsets
+            )
+            places = (at.columns - 1) // tile.width, (at.rows - 1) // tile.height
+            paths, first = at.optical_path_identifiers, datasets[0].optical_path_identifiers[0]
+            is_ours = (
+                np.ones(count, bool) if paths is None or first not in paths else paths == first
+            )
+            frames = np.arange(count) + dataset.frame_offset
+            found += np.column_stack([*places, heights, frames])[is_ours].tolist()
+        self._stacks: dict[tuple[int, int], list[int]] = defaultdict(list)
+        heights_by_rank = defaultdict(list)
+        for column, row, height, frame in sorted(found):
+            stack = self._stacks[int(column), int(row)]
+            heights_by_rank[len(stack)].append(height)
+            stack.append(int(frame))
+        self.focal_planes = [round(float(np.median(each)), 3) for each in heights_by_rank.values()]
+
+    def get_frame_index(self, tile: Any, z: float, path: str) -> int:
+        stack = self._stacks.get((tile.x, tile.y), [-1])
+        return stack[min(self.focal_planes.index(z), len(stack) - 1)]
+
+
 class _Image:
     """One resolution, whose frames may be spread over several instances."""
 
@@ -189,7 +228,7 @@ class _Image:
         total = first.as_dataset().get("InConcatenationTotalNumber") if may_lack_its_end else 0
         if self._starts != [0, *accumulate(counts[:-1])] or len(counts) < (total or 0):
             raise ValueError("one of its files is missing")
-        self.tiles = (FullTileIndex if is_full else SparseTileIndex)(datasets)
+        self.tiles = (FullTileIndex if is_full else _ScatteredTiles)(datasets)
         self.size: tuple[int, int] = first.image_size.to_tuple()
         self.tile_size: tuple[int, int] = first.tile_size.to_tuple()
         if first.tile_size.area > IMAGE_PIXELS:
@@ -233,7 +272,15 @@ class _Image:
         if is_ycbcr and not UID(syntax).is_compressed:
             raise NotImplementedError("its frames are YCbCr, and not compressed")
         pixels = as_rgb(Image.fromarray(self._decoder(syntax).decode(frame)))
-        return ycbcr_to_rgb(pixels) if is_ycbcr and decodes_as_stored(frame) else pixels
+        is_unconverted = is_ycbcr and decodes_as_stored(frame) and self._holds_ycbcr
+        return ycbcr_to_rgb(pixels) if is_unconverted else pixels
+
+    @cached_property
+    def _holds_ycbcr(self) -> bool:
+        """Judged from the samples, because converters call plain RGB in JPEG 2000 YBR_ICT too."""
+        first = self.instances[0]
+        frames = map(first.frame, evenly(first.dataset.frame_count, _SAMPLED_FRAMES).tolist())
+        return holds_ycbcr([self._decoder(syntax).decode(it) for syntax, it in frames]) is not False
 
     def _make_decoder(self, syntax: str) -> Any:
         dataset = self.dataset

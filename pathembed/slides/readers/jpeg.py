@@ -1,5 +1,6 @@
 """The colour space of a stored JPEG or JPEG 2000 tile, and decoding JPEG in a given one."""
 
+import numpy as np
 import simplejpeg
 
 from pathembed.support.arrays import Pixels
@@ -31,8 +32,13 @@ def decode_tile(
     if (width, height) != size:
         raise ValueError(f"a stored tile measures {width} × {height} px")
     least = {"min_width": width // reduction, "min_height": height // reduction}
-    pixels: Pixels = simplejpeg.decode_jpeg(stream, **least)
-    return pixels
+    try:
+        return np.asarray(simplejpeg.decode_jpeg(stream, **least))
+    except ValueError as error:
+        # Some writers pad a tile with zeros before its last marker.
+        if "bytes before marker 0xd9" not in str(error) or b"\0\xff\xd9" not in stream[-4:]:
+            raise
+        return np.asarray(simplejpeg.decode_jpeg(stream, strict=False, **least))
 
 
 def without_colour_markers(stream: bytes) -> tuple[bytes, dict[int, bytes]]:
