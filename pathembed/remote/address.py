@@ -169,8 +169,11 @@ class Address:
                 entries = {}
                 for name, entry in stores.listing(self).items():
                     entries[name] = child = self / name
-                    child._is_folder = entry is True
+                    child._is_folder, child._parent = entry is True, self
                     child._stat = entry if isinstance(entry, Stat) else None
+                above = self._parent._entries if self._parent and self.is_web else None
+                if above and above.keys() == entries.keys():
+                    raise SlideError(f"{self} has the index of the folder above it. Leave it out.")
                 self._entries = entries
         return iter(self._entries.values())
 

@@ -200,11 +200,11 @@ def test_a_web_servers_index_is_a_folder(tmp_path, slides, from_disk, put, relay
 
     class Index(SimpleHTTPRequestHandler):
         def do_GET(self):
-            if self.path == "/":
+            if self.path == "/" or "again" in self.path:
                 self.send_response(200)
                 self.send_header("Content-Type", "text/html")
                 self.end_headers()
-                return self.wfile.write(b'<a href="?C=N"><a href="slides/a.svs?download=1">')
+                return self.wfile.write(b'<a href="again/"><a href="slides/a.svs?download=1">')
             if not self.path.endswith(".svs"):
                 return super().do_GET()
             self.send_response(302)
@@ -214,7 +214,8 @@ def test_a_web_servers_index_is_a_folder(tmp_path, slides, from_disk, put, relay
     with serving(partial(Index, directory=slides.parent)) as url:
         assert not run(f"{url}/slides", tmp_path / "atlas").failed
         assert run(f"{url}/slides/", tmp_path / "atlas").skipped == 3
-        assert run(url, tmp_path / "atlas").skipped == 3
+        report = run(url, tmp_path / "atlas")
+        assert report.skipped == 3 and "index of the folder above" in reasons(report)["again"]
     assert contents_of(tmp_path / "atlas") == from_disk
 
 
