@@ -19,7 +19,7 @@ test: install
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 # The quick tests, which need no servers, browsers, hub models, simulations or training runs.
-FAST := atlas formats cli/ quality/ remote/address support/ tables/ tissue/ retrieval/queries retrieval/search \
+FAST := atlas formats cli/ quality/ remote/locations support/ tables/ tissue/ retrieval/queries retrieval/search \
 	export/field_of_view export/repository/ serving/local \
 	slides/discovery slides/images slides/planning slides/tiling slides/tissue \
 	stats/folds stats/linear stats/metrics stats/retrieval_metrics stats/survival \

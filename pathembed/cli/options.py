@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
-from pathembed.remote.address import is_address
+from pathembed.remote.locations import is_address
 from pathembed.support.files import explained, is_dead_link
 
 F = TypeVar("F", bound=Callable[..., None])

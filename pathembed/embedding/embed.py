@@ -20,8 +20,8 @@ from pathembed.errors import Failure, Message, RecipeError, SlideError, UsageErr
 from pathembed.export.encoder import CALIBRATION_TILES, quantize
 from pathembed.export.field_of_view import report_field_of_view
 from pathembed.export.repository.entry import default_repository
-from pathembed.remote.address import Location, for_each, locate
 from pathembed.remote.dicomweb import slides_on
+from pathembed.remote.locations import Location, for_each, locate
 from pathembed.slides.discovery import Source, examine
 from pathembed.slides.inputs import Inputs, resolve_inputs, with_metadata
 from pathembed.slides.sampling import sample_tiles
@@ -119,7 +119,8 @@ def embed(
     if any(recipe and recipe.tiling is None for recipe in (stored, template and template.recipe)):
         raise RecipeError("A collection of imported features neither takes tiles nor lends them.")
     if dicomweb:
-        listed = [*listed, *slides_on(dicomweb, [studies] if isinstance(studies, str) else studies)]
+        studies = [studies] if isinstance(studies, str) else studies
+        listed = [*listed, *slides_on(locate(dicomweb), studies)]
     found = with_metadata(_find_inputs(listed, template, as_slides=as_slides), metadata, key)
     found = share.share_of(found) if share else found
     with Stopwatch() as exporting:

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from pathembed.errors import Failure, Message, SlideError
-from pathembed.remote.address import Address, Location
+from pathembed.remote.address import Address
+from pathembed.remote.locations import Location
 from pathembed.remote.servers import in_parallel
 from pathembed.remote.staging import Wanted
 from pathembed.slides.annotations import find_annotations

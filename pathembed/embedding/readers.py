@@ -26,7 +26,8 @@ import numpy as np
 from pathembed.embedding.fetching import Fetcher
 from pathembed.embedding.jobs import Job, PatchJob, Planned, PlannedSlide, SlideJob, settings_of
 from pathembed.errors import OUT_OF_MEMORY, Failure, Message, SlideError, is_out_of_memory
-from pathembed.remote.address import Address, Location, for_each
+from pathembed.remote.address import Address
+from pathembed.remote.locations import Location, for_each
 from pathembed.remote.staging import Staged, StagedFiles, Wanted, WholeNeededError, joined
 from pathembed.slides.focus import Focus, focus_as_read
 from pathembed.slides.images import load_image

@@ -3,37 +3,22 @@
 import hashlib
 import io
 import posixpath
-import re
 import threading
 import uuid
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
-from contextlib import suppress
-from dataclasses import astuple, dataclass, field, replace
+from collections.abc import Callable, Iterator, MutableMapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
-from typing import IO, Any, Literal, Self, TypeAlias, TypeVar, cast
-from urllib.parse import quote, unquote, urlsplit
+from typing import IO, Any, Literal, Self, cast
+from urllib.parse import quote, unquote
 
 from cachetools import LRUCache
 
-from pathembed.errors import InstallationError, RemoteError, SlideError, UsageError
+from pathembed.errors import RemoteError, SlideError
 from pathembed.remote import stores
-from pathembed.remote.servers import changed_error, in_parallel
+from pathembed.remote.servers import changed_error
 from pathembed.remote.stores import Stat
 from pathembed.support.file_names import KNOWN_SUFFIXES, ZARR
-from pathembed.support.files import as_path, exists
 
-R = TypeVar("R")
-# `Path` halves the slashes of an address that it is given.
-_ADDRESS = re.compile(r"(s3|gs|https?):/{1,2}(.*)", re.IGNORECASE | re.DOTALL)
-_OTHER_SCHEME = re.compile(r"[a-z][a-z0-9]+://", re.IGNORECASE)
-_SIGNED = re.compile(r"(^|&)[\w-]*(sig|signature)=", re.IGNORECASE)
-SERIES_PATH = re.compile(r"(?:(.*)/)?studies/([0-9.]+)/series/([0-9.]+)")
-_MARK = re.compile(r"query-[0-9a-f]{8}")
-_SECRET = re.compile(
-    r"[?&](x-amz-|x-goog-|access_|api_?)?(sig|signature|token|password|secret|(?<=[i_])key)=",
-    re.IGNORECASE,
-)
-_LINK, _LOGIN = re.compile(r"\w+://\S+"), re.compile(r"(?<=://)[^/?\s]*:(?!\d+/)[^?\s]*@")
 _LEAST_FETCH, _MOST_AHEAD, _NEARBY = 16 << 10, 4 << 20, 128 << 10
 # What was read to recognise a file is kept, so that embedding it need not fetch that again.
 _PIECES: MutableMapping[int, dict[int, bytes]] = LRUCache(
@@ -78,7 +63,7 @@ class Address:
     def __repr__(self) -> str:
         return f"Address({str(self)!r})"
 
-    def __lt__(self, other: "Location") -> bool:
+    def __lt__(self, other: "Address | Path") -> bool:
         return self.parts < other.parts
 
     def __truediv__(self, name: str) -> "Address":
@@ -118,12 +103,19 @@ class Address:
 
     @property
     def parent(self) -> "Address":
-        parent = self._parent or replace(self, key=self.key.rpartition("/")[0])
-        parent._is_folder = True
-        return parent
+        return self._parent or replace(self, key=self.key.rpartition("/")[0]).as_folder()
 
     def with_name(self, name: str) -> "Address":
         return self if name == self.name else self.parent / name
+
+    def as_folder(self) -> Self:
+        """Itself, known to be a folder without asking."""
+        self._is_folder = True
+        return self
+
+    def share_parent(self, known: dict[tuple["Address", str], "Address"]) -> None:
+        """Take its folder from those `known`, so that one listing serves all its files."""
+        self._parent = known.setdefault((self.parent, self.query), self.parent)
 
     def resolve(self) -> Self:
         return self
@@ -237,101 +229,6 @@ class Address:
             piece = self.fetch(start, min([farthest, *(at for at in pieces if at > start)]))
             self._keep(start, piece)
             return start, piece
-
-
-Location: TypeAlias = Path | Address
-
-
-def is_address(text: object) -> bool:
-    return isinstance(text, Address) or bool(
-        isinstance(text, str | Path)
-        and (_ADDRESS.match(str(text)) or _OTHER_SCHEME.match(str(text)))
-    )
-
-
-def locate(given: Location | str) -> Location:
-    """What a caller, a table or a collection names: an address, or else a path."""
-    if isinstance(given, Address):
-        return given
-    if not is_address(given):
-        return as_path(given)
-    if not (match := _ADDRESS.fullmatch(str(given))):
-        raise UsageError(
-            f"Addresses that start with {str(given).partition(':')[0]}:// cannot be read. "
-            "Use s3://, gs://, http://, https:// or a path."
-        )
-    scheme, rest = match[1].lower(), match[2]
-    address = _on_the_web(scheme, rest) if scheme.startswith("http") else _in_a_bucket(scheme, rest)
-    if address.is_web and SERIES_PATH.fullmatch(address.key):
-        from pathembed.remote.dicomweb import WebSeries  # It builds on this module.
-
-        return WebSeries(*astuple(address))
-    if rest.partition("?")[0].endswith("/"):
-        address._is_folder = True
-    return address
-
-
-def _in_a_bucket(scheme: str, rest: str) -> Address:
-    bucket, _, key = rest.partition("/")
-    if not re.fullmatch(r"[\w.-]+", bucket) or _SIGNED.search(key.partition("?")[2]):
-        raise UsageError(
-            f"An address in a bucket is {scheme}://BUCKET/KEY. Credentials do not belong in it, "
-            "but in the environment."
-        )
-    return Address(scheme, bucket, key.strip("/"))
-
-
-def _on_the_web(scheme: str, rest: str) -> Address:
-    try:
-        url = urlsplit(f"{scheme}://{rest}")
-        is_valid = url.port != 0 and bool(url.hostname)
-    except ValueError:
-        is_valid = False
-    if not is_valid:
-        raise UsageError(
-            f"A web address is {scheme}://HOST/PATH, and one has no valid host or port. "
-            "Characters such as / and # in a password must be percent-encoded."
-        )
-    mark = url.fragment if _MARK.fullmatch(url.fragment) else ""
-    names_a_slide = PurePosixPath(url.path).suffix.lower() in KNOWN_SUFFIXES
-    if url.query and not (names_a_slide and _SIGNED.search(url.query)):
-        mark = f"query-{hashlib.sha256(url.query.encode()).hexdigest()[:8]}"
-    login = (unquote(url.username), unquote(url.password or "")) if url.username else None
-    key = quote(url.path.strip("/"), safe="/%:@!$&'()*+,;=")
-    return Address(scheme, url.netloc.rpartition("@")[2], key, mark, url.query, login)
-
-
-def without_secrets(column: str, cell: str) -> str:
-    """A table's cell as it may be shown or stored. Other links than paths keep a plain query."""
-
-    def cleaned(link: re.Match[str]) -> str:
-        bare = _LOGIN.sub("", link[0])
-        return bare.partition("?")[0] if column == "path" or _SECRET.search(bare) else bare
-
-    if ":/" not in cell:
-        return cell
-    with suppress(UsageError):
-        if column == "path" and isinstance(address := locate(cell), Address):
-            return str(address)
-    return _LINK.sub(cleaned, cell)
-
-
-def can_be_reached(path: Location) -> bool:
-    if isinstance(path, Path):
-        return exists(path)
-    with suppress(SlideError, InstallationError):
-        return path.exists()
-    return False
-
-
-def for_each(function: Callable[[Location], R], paths: Sequence[Location]) -> list[R]:
-    """Map a function that reads files: those on a disk in order, and the others side by side."""
-    addresses = [path for path in paths if isinstance(path, Address)]
-    folders: dict[tuple[Address, str], Address] = {}
-    for address in addresses:  # So that their folder is listed once, if they need it.
-        address._parent = folders.setdefault((address.parent, address.query), address.parent)
-    remote = iter(in_parallel(function, addresses))
-    return [next(remote) if isinstance(path, Address) else function(path) for path in paths]
 
 
 def opened(read: Callable[[int, int, int], bytes], size: int) -> IO[bytes]:

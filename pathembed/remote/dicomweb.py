@@ -11,10 +11,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple, replace
 from functools import cached_property, lru_cache, partial
+from pathlib import Path
 from typing import Any
 
 from pathembed.errors import Message, RemoteError, SlideError, UsageError
-from pathembed.remote.address import SERIES_PATH, Address, Location, locate
+from pathembed.remote.address import Address
 from pathembed.remote.servers import (
     CUT_SHORT,
     REQUESTS_AT_ONCE,
@@ -27,6 +28,7 @@ from pathembed.remote.servers import (
 from pathembed.remote.stores import Stat
 
 WHOLE_SLIDE = "1.2.840.10008.5.1.4.1.1.77.1.6"
+SERIES_PATH = re.compile(r"(?:(.*)/)?studies/([0-9.]+)/series/([0-9.]+)")
 _UID = re.compile(r"[0-9]+(\.[0-9]+)*")
 _CLASS, _INSTANCE, _STUDY, _SERIES = "00080016", "00080018", "0020000D", "0020000E"
 _MODALITIES, _SERIES_COUNT = "00080061", "00201206"
@@ -125,9 +127,8 @@ class WebSeries(Address):
         return stated[1] if stated else next(implied, b""), list(map(bytes, frames))
 
 
-def slides_on(server: Location | str, studies: Sequence[str] = ()) -> list[Address]:
+def slides_on(root: Address | Path, studies: Sequence[str] = ()) -> list[Address]:
     """The slide series on the server, or those of the `studies` with these UIDs."""
-    root = locate(server)
     if not isinstance(root, Address) or not root.is_web or root.query:
         raise UsageError(
             Message("{dicomweb} takes a service's root, such as https://pacs.example/dicom-web.")

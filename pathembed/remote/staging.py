@@ -19,8 +19,9 @@ from typing import IO, Any, TypeAlias
 import numpy as np
 
 from pathembed.errors import PathembedError, RemoteError, SlideError
-from pathembed.remote.address import Address, Location, opened
+from pathembed.remote.address import Address, opened
 from pathembed.remote.dicomweb import Record, WebSeries
+from pathembed.remote.locations import Location
 from pathembed.remote.servers import in_parallel, number_in_environment
 from pathembed.support.arrays import Integers
 from pathembed.support.files import cache_folder, explained, files_under, partial_for

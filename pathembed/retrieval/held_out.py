@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pathembed.errors import CollectionError, Message, TableError, UsageError
-from pathembed.remote.address import without_secrets
+from pathembed.remote.locations import without_secrets
 from pathembed.retrieval.queries import QueryImage
 from pathembed.retrieval.query_encoding import QueryEncoder
 from pathembed.retrieval.ranking import EXPANSION_TILES, expanded

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from PIL import Image, ImageOps
 
 from pathembed.errors import Message, ScaleError, SlideError, UsageError
-from pathembed.remote.address import Location, locate
+from pathembed.remote.locations import Location, locate
 from pathembed.retrieval.eyepiece import Disc, between_bars, find_disc
 from pathembed.retrieval.hits import VIEW_PX, QueryView
 from pathembed.slides import formats

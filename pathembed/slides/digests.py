@@ -6,10 +6,12 @@ from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
 
-from pathembed.remote.address import Address, Location
+from pathembed.remote.address import Address
+from pathembed.remote.locations import Location
 from pathembed.remote.servers import in_parallel
 from pathembed.slides.discovery import Source
 from pathembed.slides.failures import decoding
+from pathembed.slides.formats import dicom_header, is_dicom
 from pathembed.support.files import (
     SAMPLED_LENGTH,
     digest_of_facts,
@@ -58,9 +60,12 @@ def has_digest(source: Source, digest: str) -> bool:
 
 
 def _is_compressed(path: Location) -> bool:
-    """A TIFF says so itself. Of a smooth picture, even JPEG may not look it."""
+    """TIFF and DICOM say so themselves. Of a smooth picture, even JPEG may not look it."""
     from tifffile import COMPRESSION, TiffFile, TiffFileError
 
+    if is_dicom(path):
+        with decoding(path):
+            return bool(dicom_header(path).file_meta.TransferSyntaxUID.is_compressed)
     with decoding(path), path.open("rb") as file, suppress(TiffFileError), TiffFile(file) as tiff:
         if tiff.pages and tiff.pages.first.is_tiled:
             return tiff.pages.first.compression != COMPRESSION.NONE

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Literal
 
 from pathembed.errors import Failure, RemoteError, SlideError
-from pathembed.remote.address import Address, Location, for_each
+from pathembed.remote.address import Address
 from pathembed.remote.dicomweb import WebSeries
+from pathembed.remote.locations import Location, for_each
 from pathembed.slides.failures import PATCH_SIDE_PX, decoding, failure_of
 from pathembed.slides.formats import (
     Series,

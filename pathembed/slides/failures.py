@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from pathembed.errors import OUT_OF_MEMORY, Failure, Message, PathembedError, SlideError
-from pathembed.remote.address import Address, Location
+from pathembed.remote.address import Address
+from pathembed.remote.locations import Location
 from pathembed.support.files import explained, is_dead_link
 
 PATCH_SIDE_PX = 4096

@@ -7,16 +7,22 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import PurePath
+from typing import TYPE_CHECKING, BinaryIO, cast
 from xml.etree.ElementTree import Element
 
 from defusedxml import ElementTree
 
 from pathembed.errors import Failure, RemoteError, SlideError
-from pathembed.remote.address import Address, Location, for_each
+from pathembed.remote.address import Address
 from pathembed.remote.dicomweb import WHOLE_SLIDE
+from pathembed.remote.locations import Location, for_each
 from pathembed.slides.failures import HOW_TO_CONVERT, decoding, failure_of
 from pathembed.support.file_names import DICOM_SUFFIXES, TIFF_SUFFIXES, UNSUPPORTED, ZARR
 
+if TYPE_CHECKING:
+    from pydicom import FileDataset
+
+_SERIES_UID_TAG = 0x0020000E
 _OME_ZARR = re.compile(rb'"(multiscales|bioformats2raw\.layout)"')
 _UM_PER_OME_UNIT = {"nm": 1e-3, "µm": 1, "μm": 1, "um": 1, "mm": 1e3, "cm": 1e4, "m": 1e6}
 _CHANNEL_COLOURS = {0xFF0000: "r", 0x00FF00: "g", 0x0000FF: "b"}
@@ -110,12 +116,17 @@ def series_at(path: Location) -> Series:
     return found[0]
 
 
-def _series_uid(path: Location) -> str:
-    from pydicom import dcmread
+def dicom_header(path: Location) -> "FileDataset":
+    """The attributes up to the series' UID. Those that follow can fill many megabytes."""
+    from pydicom.filereader import read_partial
 
     with decoding(path), path.open("rb") as file:
-        tags = ["SOPClassUID", "SeriesInstanceUID"]
-        header = dcmread(file, stop_before_pixels=True, specific_tags=[*tags])
+        return read_partial(cast(BinaryIO, file), lambda tag, *_: tag > _SERIES_UID_TAG)
+
+
+def _series_uid(path: Location) -> str:
+    header = dicom_header(path)
+    with decoding(path):
         if header.get("SOPClassUID") != WHOLE_SLIDE:
             raise SlideError(f"{path} is DICOM, but not a whole-slide image. Leave it out.")
         return str(header.SeriesInstanceUID)

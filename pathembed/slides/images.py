@@ -17,7 +17,8 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from PIL.PngImagePlugin import PngImageFile
 
 from pathembed.errors import SlideError
-from pathembed.remote.address import Address, Location
+from pathembed.remote.address import Address
+from pathembed.remote.locations import Location
 from pathembed.slides.colour import bits_in_use, over_white
 from pathembed.slides.failures import IMAGE_PIXELS, decoding
 from pathembed.slides.formats import is_tiff

@@ -8,7 +8,8 @@ from functools import partial
 from pathlib import Path
 
 from pathembed.errors import Failure, Message, TableError, UsageError
-from pathembed.remote.address import Address, Location, for_each, without_secrets
+from pathembed.remote.address import Address
+from pathembed.remote.locations import Location, for_each, without_secrets
 from pathembed.slides.discovery import SHARED_NAMES, Source, discover, examine
 from pathembed.slides.failures import failure_of
 from pathembed.support.file_names import strip_slide_extension

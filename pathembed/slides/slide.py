@@ -10,7 +10,8 @@ import numpy as np
 from PIL import Image, ImageCms
 
 from pathembed.errors import Message, ScaleError, SlideError, UsageError
-from pathembed.remote.address import Address, Location, locate
+from pathembed.remote.address import Address
+from pathembed.remote.locations import Location, locate
 from pathembed.remote.staging import Staged, Wanted, stage
 from pathembed.slides.discovery import source_at
 from pathembed.slides.failures import IMAGE_PIXELS, decoding

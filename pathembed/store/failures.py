@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from pathembed.errors import Failure, Message
-from pathembed.remote.address import is_address
+from pathembed.remote.locations import is_address
 from pathembed.store.catalogue import Catalogue
 from pathembed.support.file_names import strip_slide_extension
 from pathembed.support.files import absolute

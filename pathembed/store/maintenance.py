@@ -14,7 +14,7 @@ from pathembed.errors import (
     DamagedFileError,
     ModelError,
 )
-from pathembed.remote.address import Location, can_be_reached, for_each, locate
+from pathembed.remote.locations import Location, can_be_reached, for_each, locate
 from pathembed.store.collection import Collection
 from pathembed.store.failures import FailedInput, failed_inputs
 from pathembed.store.features import (

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from pathembed.errors import InstallationError, SlideError
-from pathembed.remote.address import Location, locate
+from pathembed.remote.locations import Location, locate
 from pathembed.slides.digests import is_as_embedded
 from pathembed.slides.discovery import source_at
 from pathembed.slides.failures import decoding

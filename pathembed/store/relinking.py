@@ -9,8 +9,8 @@ from operator import attrgetter
 from pathlib import Path
 
 from pathembed.errors import Failure, SlideError, UsageError
-from pathembed.remote.address import Location, can_be_reached, for_each, locate
 from pathembed.remote.dicomweb import slides_on
+from pathembed.remote.locations import Location, can_be_reached, for_each, locate
 from pathembed.slides.digests import has_digest, stamp_of
 from pathembed.slides.discovery import Source, discover
 from pathembed.slides.failures import failure_of

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from pathembed.errors import Message, Option, TableError, UsageError
-from pathembed.remote.address import Location, is_address, locate, without_secrets
+from pathembed.remote.locations import Location, is_address, locate, without_secrets
 from pathembed.support.file_names import strip_slide_extension
 from pathembed.support.files import absolute, as_path, thorough_digest
 from pathembed.support.text import brief, some_names, warn_about

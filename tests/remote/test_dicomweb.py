@@ -14,7 +14,8 @@ from pydicom.uid import ExplicitVRLittleEndian, JPEG2000Lossless, generate_uid
 
 import pathembed
 from pathembed.errors import SlideError
-from pathembed.remote.dicomweb import slides_on
+from pathembed.remote import dicomweb
+from pathembed.remote.locations import locate
 from pathembed.store.collection import Collection
 from pathembed.store.maintenance import info
 from pathembed.store.pixels import open_stored
@@ -44,6 +45,10 @@ def orthanc(start_orthanc):
 
 def service_of(server):
     return f"{server.url}/dicom-web".replace("//", f"//{USER}:{PASSWORD}@")
+
+
+def slides_on(service, studies=()):
+    return dicomweb.slides_on(locate(service), studies)
 
 
 def tiles_of(folder):

@@ -7,7 +7,7 @@ import pytest
 import tifffile
 
 from pathembed.errors import RemoteError, SlideError
-from pathembed.remote.address import locate
+from pathembed.remote.locations import locate
 from pathembed.slides.planning import plan_slide
 from pathembed.slides.reading import read_tiles
 from pathembed.slides.slide import open_slide

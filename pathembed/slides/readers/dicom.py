@@ -24,7 +24,7 @@ from wsidicom.geometry import Point
 from wsidicom.instance import TileType, WsiDataset
 from wsidicom.instance.tile_index.full_tile_index import FullTileIndex
 
-from pathembed.remote.address import Location
+from pathembed.remote.locations import Location
 from pathembed.remote.staging import Staged, StagedFiles, StagedSeries, Wanted
 from pathembed.slides.colour import holds_ycbcr, ycbcr_to_rgb
 from pathembed.slides.failures import IMAGE_PIXELS

@@ -6,7 +6,7 @@ from click.testing import CliRunner
 
 from pathembed.cli.main import main
 from pathembed.errors import SlideError, UsageError
-from pathembed.remote.address import locate, without_secrets
+from pathembed.remote.locations import locate, without_secrets
 from pathembed.remote.servers import in_parallel
 from pathembed.slides.inputs import resolve_inputs
 from tests.support.slides import tissue_image, write_svs
