@@ -136,6 +136,13 @@ def test_a_study_that_the_server_cuts_short_is_refused(tmp_path, start_orthanc):
             slides_on(service_of(orthanc).removesuffix("/dicom-web"))
 
 
+def test_a_bearer_token_is_sent_and_not_shown(orthanc, monkeypatch):
+    monkeypatch.setenv("PATHEMBED_DICOMWEB_TOKEN", "a-token")
+    with Relay(orthanc.url) as relay, pytest.raises(SlideError, match="401") as caught:
+        slides_on(f"{relay.url}/dicom-web")
+    assert relay.authorizations == {"Bearer a-token"} and "a-token" not in str(caught.value)
+
+
 def test_a_server_that_lists_in_pages_is_asked_for_them_all(tmp_path, orthanc):
     add_slides(orthanc, tmp_path, "0123456", size=(64, 64))
     with Relay(orthanc.url) as relay:

@@ -2,16 +2,20 @@
 
 import json
 import shutil
+import ssl
 import threading
 from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from signal import SIGINT, SIGTERM
+from types import SimpleNamespace
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import numpy as np
 import pytest
 import tifffile
+import trustme
 from PIL import Image
 from starlette.testclient import TestClient
 
@@ -25,7 +29,7 @@ from pathembed.store.pixels import open_stored
 from pathembed.store.relinking import relink
 from pathembed.web.app import create_app
 from tests.support.commands import finish, start
-from tests.support.remote import KEY, SECRET, all_bytes, contents_of, staged_slides
+from tests.support.remote import KEY, SECRET, Relay, all_bytes, contents_of, staged_slides
 from tests.support.slide_formats import write_dicom, write_scn, write_tiff
 from tests.support.slides import glass_image, tissue_image, tissue_texture, write_svs
 
@@ -184,6 +188,31 @@ def test_a_profile_is_used_and_can_be_passed_over(tmp_path, slides, put, monkeyp
             pathembed.open_slide(public)
     monkeypatch.setenv("AWS_SKIP_SIGNATURE", "true")
     pathembed.open_slide(public).close()
+
+
+def test_googles_default_credentials_are_sent(relay, monkeypatch):
+    expiry = datetime.now(UTC) + timedelta(hours=1)
+    credentials = SimpleNamespace(token="a-token", expiry=expiry, refresh=lambda request: None)
+    monkeypatch.setattr("google.auth.default", lambda scopes: (credentials, None))
+    relay.fault = lambda path: 401
+    with pytest.raises(SlideError, match="Check your Google credentials"):
+        pathembed.open_slide("gs://private/a.svs")
+    assert relay.authorizations == {"Bearer a-token"}
+
+
+def test_https_needs_a_trusted_certificate(tmp_path, slides, put, minio, monkeypatch):
+    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.cert_pem.write_to_path(tmp_path / "authority.pem")
+    secure = Relay(minio.url)
+    secure.socket = context.wrap_socket(secure.socket, server_side=True)
+    folder = put(slides, "public").replace("s3:/", secure.url.replace("http", "https"))
+    with secure:
+        with pytest.raises(SlideError, match="certificate is not trusted"):
+            pathembed.open_slide(f"{folder}/a.svs")
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "authority.pem"))
+        with pathembed.open_slide(f"{folder}/b.svs") as slide:
+            assert slide.width_px == 2500
 
 
 @contextmanager

@@ -161,7 +161,7 @@ class Relay(ThreadingHTTPServer):
         self.target, self.delay_s = urlsplit(target).netloc, delay_s
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.fault, self.rewrite = lambda path: None, lambda path: path
-        self.requests, self.stopped = [], threading.Event()
+        self.requests, self.authorizations, self.stopped = [], set(), threading.Event()
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
@@ -191,6 +191,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         relay = self.server
+        relay.authorizations.add(self.headers["Authorization"])
         fault = relay.fault(self.path)
         time.sleep(relay.delay_s)
         if fault == "hang":
