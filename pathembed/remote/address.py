@@ -6,7 +6,7 @@ import posixpath
 import threading
 import uuid
 from collections.abc import Callable, Iterator, MutableMapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, Literal, Self, cast
 from urllib.parse import quote, unquote
@@ -16,7 +16,7 @@ from cachetools import LRUCache
 from pathembed.errors import RemoteError, SlideError
 from pathembed.remote import stores
 from pathembed.remote.servers import changed_error
-from pathembed.remote.stores import Stat
+from pathembed.remote.stores import Stat, Url
 from pathembed.support.file_names import KNOWN_SUFFIXES, ZARR
 
 _LEAST_FETCH, _MOST_AHEAD, _NEARBY = 16 << 10, 4 << 20, 128 << 10
@@ -28,20 +28,8 @@ _PIECES_LOCK, _MOST_KEPT = threading.Lock(), 2 * _MOST_AHEAD
 
 
 @dataclass(unsafe_hash=True, repr=False)
-class Address:
-    """It stands for the object as it was first seen, and refuses to read another version.
-
-    `key` is the path as it goes to the server. As text, an address has neither its `query` nor
-    its `login`. A query may be what names the file, so `mark` has a hash of it, unless it is
-    the signature of a slide's name.
-    """
-
-    scheme: str
-    host: str
-    key: str
-    mark: str = ""
-    query: str = field(default="", compare=False)
-    login: tuple[str, str] | None = field(default=None, compare=False)
+class Address(Url):
+    """It stands for the object as it was first seen, and refuses to read another version."""
 
     def __post_init__(self) -> None:
         self._stat: Stat | None = None
@@ -57,12 +45,6 @@ class Address:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _asking_once=threading.RLock())
 
-    def __str__(self) -> str:
-        return f"{self.url}#{self.mark}" if self.mark else self.url
-
-    def __repr__(self) -> str:
-        return f"Address({str(self)!r})"
-
     def __lt__(self, other: "Address | Path") -> bool:
         return self.parts < other.parts
 
@@ -75,14 +57,6 @@ class Address:
         # A web server's index leaves out hidden files.
         child._is_unlisted = self._entries is not None and not self.is_web
         return child
-
-    @property
-    def url(self) -> str:
-        return f"{self.scheme}://{self.host}/{self.key}".removesuffix("/")
-
-    @property
-    def is_web(self) -> bool:
-        return self.scheme.startswith("http")
 
     @property
     def parts(self) -> tuple[str, ...]:

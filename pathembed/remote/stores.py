@@ -6,19 +6,16 @@ import re
 import threading
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import lru_cache
 from html.parser import HTMLParser
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import unquote, urljoin
 
 from pathembed.errors import InstallationError, RemoteError
 from pathembed.remote.servers import RETRIES, asking, timeout_s
-
-if TYPE_CHECKING:
-    from pathembed.remote.address import Address
 
 _PACKAGES = {"s3": ("obstore", "boto3"), "gs": ("obstore", "google", "google.auth")}
 _IF_DENIED = {
@@ -34,6 +31,36 @@ _GOOGLE_SCOPE = "https://www.googleapis.com/auth/devstorage.read_only"
 _CONNECTING = threading.Lock()
 
 
+@dataclass(unsafe_hash=True, repr=False)
+class Url:
+    """`key` is the path as it goes to the server. As text, it has no `query` and no `login`.
+
+    A query may be what names the file, so `mark` has a hash of it, unless it is the signature of a
+    slide's name.
+    """
+
+    scheme: str
+    host: str
+    key: str
+    mark: str = ""
+    query: str = field(default="", compare=False)
+    login: tuple[str, str] | None = field(default=None, compare=False)
+
+    def __str__(self) -> str:
+        return f"{self.url}#{self.mark}" if self.mark else self.url
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self)!r})"
+
+    @property
+    def url(self) -> str:
+        return f"{self.scheme}://{self.host}/{self.key}".removesuffix("/")
+
+    @property
+    def is_web(self) -> bool:
+        return self.scheme.startswith("http")
+
+
 @dataclass(frozen=True)
 class Stat:
     """`version` is an object's ETag, or else its time, or empty if the server gives neither."""
@@ -47,7 +74,7 @@ class Stat:
         return cls(meta["size"], (meta["e_tag"] or "").strip('"') or str(time))
 
 
-def get(address: "Address", start: int, stop: int) -> tuple[Stat, bytes]:
+def get(address: Url, start: int, stop: int) -> tuple[Stat, bytes]:
     """What the object is now, and its bytes from `start` to `stop`, or to its end if sooner."""
     try:
         with _asking(address):
@@ -60,7 +87,7 @@ def get(address: "Address", start: int, stop: int) -> tuple[Stat, bytes]:
         raise
 
 
-def listing(folder: "Address") -> dict[str, Stat | bool]:
+def listing(folder: Url) -> dict[str, Stat | bool]:
     """A folder's entries by name: a file's `Stat` if known, or else whether it is a folder."""
     with _asking(folder):
         if folder.is_web:
@@ -81,7 +108,7 @@ class _Links(HTMLParser):
         self.targets += [value for name, value in attrs if (tag, name) == ("a", "href") and value]
 
 
-def _linked_from(folder: "Address") -> dict[str, Stat | bool]:
+def _linked_from(folder: Url) -> dict[str, Stat | bool]:
     """The entries on a web server's index page. obstore would list only by WebDAV."""
     import requests
 
@@ -103,7 +130,7 @@ def _linked_from(folder: "Address") -> dict[str, Stat | bool]:
     return {match[1]: bool(match[2]) for match in matches}
 
 
-def _asking(address: "Address") -> AbstractContextManager[None]:
+def _asking(address: Url) -> AbstractContextManager[None]:
     if not all(map(find_spec, _PACKAGES.get(address.scheme, ["obstore"]))):
         raise InstallationError(
             f"Reading {address} needs packages that are not installed. "
@@ -112,7 +139,7 @@ def _asking(address: "Address") -> AbstractContextManager[None]:
     return asking(address, _IF_DENIED.get(address.scheme, _WEB_IF_DENIED))
 
 
-def _store_of(address: "Address") -> Any:
+def _store_of(address: Url) -> Any:
     if address.is_web:
         return _web_store(address.url, address.query, address.login, timeout_s())
     # A notebook's user may set new credentials after a refusal.

@@ -173,7 +173,7 @@ def test_the_tutorials_cohort_gives_one_collection_from_anywhere(tmp_path, ortha
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        (403, "403 Forbidden"),
+        pytest.param(403, "403 Forbidden", marks=pytest.mark.slow),
         (503, "503 Service Unavailable"),
         pytest.param("hang", "no answer in time", marks=pytest.mark.slow),
         pytest.param("cut", "cut short", marks=pytest.mark.slow),

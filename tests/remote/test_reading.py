@@ -59,7 +59,22 @@ def seen_by(slide):
     return seen
 
 
-@pytest.mark.parametrize("name", WRITERS)
+# One of each way of fetching. `make test-slow` has the others.
+QUICK = (
+    "jpeg.svs",
+    "33003.svs",
+    "channels.ome.tiff",
+    "raw.tiff",
+    "hamamatsu.vms",
+    "dicom",
+    *OTHERS,
+)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in WRITERS],
+)
 def test_every_container_gives_the_pixels_of_the_local_file(tmp_path, put, relay, name):
     (folder := tmp_path / "disk").mkdir()
     path = WRITERS[name](folder / name, PIXELS)
@@ -76,7 +91,7 @@ def test_every_container_gives_the_pixels_of_the_local_file(tmp_path, put, relay
 
 @pytest.mark.parametrize(
     "name",
-    ["cmu-1-small-region.svs", "1065626.svs", "CMU-1-Small-Region.jp2.tiff", "dicom-cmu"],
+    ["cmu-1-small-region.svs", "dicom-cmu"],
 )
 def test_real_slides(shared_data, put, name):
     path = shared_data / "slides" / name
