@@ -72,9 +72,13 @@ _OWN_FOLDERS: set[Path] = set()
 def delete_all_staged() -> None:
     """For a process that is about to end without closing its slides."""
     for folder in list(_OWN_FOLDERS):
-        # Under another name, no thread or reader can add to it while it is being deleted.
-        with suppress(OSError), partial_for(folder) as doomed:
-            folder.rename(doomed)
+        _delete(folder)
+
+
+def _delete(folder: Path) -> None:
+    # Under another name, no thread or reader can add to it while it is being deleted.
+    with suppress(OSError), partial_for(folder) as doomed:
+        folder.rename(doomed)
 
 
 def joined(several: Sequence[Wanted]) -> Wanted:
@@ -132,6 +136,7 @@ class Staged(ABC):
             _OWN_FOLDERS.add(self.folder)
             stack.callback(_OWN_FOLDERS.discard, self.folder)
             self.folder.mkdir(mode=0o700)
+            stack.callback(_delete, self.folder)
             self._closing = stack.pop_all()
 
     def __getstate__(self) -> dict[str, Any]:
