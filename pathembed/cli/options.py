@@ -8,17 +8,22 @@ from typing import Any, TypeVar
 
 import click
 
-from pathembed.remote.locations import is_address
 from pathembed.support.files import explained, is_dead_link
 
 F = TypeVar("F", bound=Callable[..., None])
+
+
+def _is_address(value: object) -> bool:
+    from pathembed.remote.locations import is_address  # `--help` need not wait for the clients.
+
+    return is_address(value)
 
 
 class _Path(click.Path):
     """A path that, if it is a dead link, is reported as one and not as missing."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        if is_address(value):  # Click would quote it, and it may hold a secret.
+        if _is_address(value):  # Click would quote it, and it may hold a secret.
             self.fail("It takes a path on a disk, and not an address.", param, ctx)
         if self.exists and is_dead_link(Path(value)):
             self.fail(explained(OSError(errno.ENOENT, "No such file", value)), param, ctx)
@@ -27,7 +32,7 @@ class _Path(click.Path):
 
 class _PathOrAddress(_Path):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        return value if is_address(value) else super().convert(value, param, ctx)
+        return value if _is_address(value) else super().convert(value, param, ctx)
 
 
 INPUT = _PathOrAddress(exists=True, path_type=Path)

@@ -72,7 +72,7 @@ class Shard:
         return cls(int(match[1]) % int(match[2]), int(match[2]))
 
     def share_of(self, inputs: Inputs) -> Inputs:
-        """Every Nth input in order of id. The share does not depend on what is finished."""
+        """Every Nth input by id or address. The share does not depend on what is finished."""
         ours = slice(self.number, None, self.count)
         sources = sorted(inputs.sources, key=_place_of)
         # A withheld folder or DICOM file may stand for any number of inputs, of any share.

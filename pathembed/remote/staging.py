@@ -1,7 +1,7 @@
 """A remote slide's stand-in on the disk, which holds as much of it as has been asked for.
 
 It is a folder in the cache, with sparse copies of the slide's files. Several processes can fill
-and read it at once, so each byte is fetched once however many readers need it.
+and read it at once, so none fetches what another has already stored.
 """
 
 import json

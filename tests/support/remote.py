@@ -7,7 +7,6 @@ import http.client
 import json
 import os
 import shutil
-import socket
 import subprocess
 import threading
 import time
@@ -19,6 +18,7 @@ from urllib.parse import urlsplit
 import boto3
 import requests
 
+from pathembed.serving.addresses import free_ports
 from pathembed.store.collection import Collection
 from pathembed.support.files import cache_folder
 from tests.support.namespace import require_isolation
@@ -50,8 +50,7 @@ def all_bytes(folder):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listening:
-        return listening.getsockname()[1]
+    return free_ports("127.0.0.1", {"server": 0})["server"]
 
 
 @contextmanager

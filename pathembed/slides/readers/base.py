@@ -29,6 +29,10 @@ class Level:
     from_base: bool = False
     """Whether it is decoded from the full-resolution data, and not stored on its own."""
 
+    @property
+    def is_whole_reduction(self) -> bool:
+        return self.down_x == self.down_y == round(self.down_x) > 1
+
     @classmethod
     def under(
         cls, base_width: int, base_height: int, width: int, height: int, stated: float = 1

@@ -13,7 +13,7 @@ from typing import IO, Any, Protocol
 
 import numpy as np
 from PIL import Image
-from pydicom import Dataset, dcmread
+from pydicom import Dataset
 from pydicom.uid import UID, JPEGBaseline8Bit
 from upath import UPath
 from wsidicom.codec import Decoder
@@ -28,6 +28,7 @@ from pathembed.remote.locations import Location
 from pathembed.remote.staging import Staged, StagedFiles, StagedSeries, Wanted
 from pathembed.slides.colour import holds_ycbcr, ycbcr_to_rgb
 from pathembed.slides.failures import IMAGE_PIXELS
+from pathembed.slides.formats import dicom_header
 from pathembed.slides.geometry import Box
 from pathembed.slides.images import as_rgb
 from pathembed.slides.readers.base import (
@@ -120,7 +121,7 @@ def open_files(files: Sequence[Path] | StagedFiles) -> Reader:
             try:
                 reader = WsiDicomReader(WsiDicomReadIO(file, name))
             except WsiDicomNotSupportedError as error:
-                if _is_level(file):
+                if "VOLUME" in dicom_header(path).get("ImageType", ()):
                     raise NotImplementedError("it lacks attributes, or is not 8-bit") from error
                 continue
             if reader.image_type.name == "VOLUME":
@@ -129,12 +130,6 @@ def open_files(files: Sequence[Path] | StagedFiles) -> Reader:
             return _reader_of(instances, staged, stack)
         except (WsiDicomError, KeyError, AttributeError) as error:
             raise NotImplementedError(f"its attributes are unusual: {error}") from error
-
-
-def _is_level(file: IO[bytes]) -> bool:
-    file.seek(0)
-    header = dcmread(file, stop_before_pixels=True, specific_tags=["ImageType"])
-    return "VOLUME" in header.get("ImageType", ())
 
 
 def _reader_of(instances: Sequence[_Instance], staged: Staged | None, files: ExitStack) -> Reader:
@@ -152,8 +147,7 @@ def _reader_of(instances: Sequence[_Instance], staged: Staged | None, files: Exi
     firsts, closing = images[:1], ExitStack()
     for image in images[1:]:
         is_as_fine = image.mpp_xy and np.allclose(image.mpp_xy, firsts[0].mpp_xy or 0, rtol=0.05)
-        reduction = Level.under(*firsts[0].size, *image.size)
-        is_level = reduction.down_x == reduction.down_y == round(reduction.down_x) > 1
+        is_level = Level.under(*firsts[0].size, *image.size).is_whole_reduction
         if is_as_fine and not is_level and not any(map(image.starts_near, firsts)):
             firsts.append(image)
     regions = (

@@ -219,4 +219,4 @@ def _may_be_padded(base: TiffPage, page: TiffPage) -> bool:
     if not page.is_tiled or page.imagewidth % page.tilewidth or page.imagelength % page.tilelength:
         return False
     level = Level.under(base.imagewidth, base.imagelength, page.imagewidth, page.imagelength)
-    return not level.down_x == level.down_y == round(level.down_x) > 1
+    return not level.is_whole_reduction
